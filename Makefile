@@ -1,0 +1,54 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+CPP := $(wildcard csrc/*.cpp csrc/*.h)
+INSTALLED := .venv/.installed
+BUILT := .venv/.built
+
+.PHONY: demo test lint format sanitize check-install bench setup clean
+
+demo: $(BUILT)
+	$(BIN)/fastfm train
+	$(BIN)/fastfm bench --quick
+
+test: lint $(BUILT)
+	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP)
+
+# The C++ tests under AddressSanitizer and UBSan, on a copy of the package. Needs GCC on Linux.
+# Python is not built with them, so their runtime is preloaded, and it frees little at exit.
+sanitize: $(INSTALLED)
+	FASTFM_SANITIZE=1 $(BIN)/python setup.py -q build --build-base build/sanitize --build-lib build/sanitize/lib
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONPATH=build/sanitize/lib \
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --capture=sys tests/ops -k "cpp and not compile and not fork"
+
+check-install: $(INSTALLED)
+	$(BIN)/pytest -q -m install
+
+bench: $(BUILT)
+	$(BIN)/python benchmarks/refresh.py
+
+setup: $(BUILT)
+
+clean:
+	rm -rf build dist *.egg-info fastfm/*.so $(BUILT)
+
+$(INSTALLED): requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -r requirements-dev.txt
+	touch $@
+
+$(BUILT): $(INSTALLED) $(CPP) setup.py pyproject.toml
+	$(BIN)/pip install -q --no-build-isolation --no-deps -e .
+	touch $@

@@ -1,0 +1,102 @@
+#include "lookup.h"
+#include "memory.h"
+#include "pair_sum.h"
+#include "threads.h"
+#include "tile.h"
+
+namespace fastfm {
+namespace {
+
+// The stages of the one pooling loop that a caller can switch on.
+enum class Stages { Sum, Pairs, PairsAndTotal };
+
+template <class T, class Tile, Stages stages>
+void pool(const Lookup& lookup, int64_t first_bag, int64_t last_bag, T* out, T* first) {
+  using A = Acc<T>;
+  const Bags bags = lookup.bags;
+  const Terms<T> terms(lookup);
+  const int64_t dim = lookup.dim;
+  const bool mean = lookup.pooling == Pooling::Mean;
+  const bool with_linear = stages != Stages::Sum && first;
+  A* const saved = static_cast<A*>(lookup.saved);
+  RowReader reader(bags, first_bag, last_bag);
+
+  for (int64_t bag = first_bag; bag < last_bag; ++bag) {
+    const int64_t begin = bags.start(bag), size = bags.start(bag + 1) - begin;
+    const int64_t* const rows = reader.read(begin, begin + size);
+    for (int64_t column = 0; column < dim; column += Tile::kWidth) {
+      const Tile tile(column, dim);
+      PairSum<typename Tile::Values> sums;
+      A linear_sum = 0;
+      int64_t present = size;
+      for (int64_t j = 0; j < size; ++j) {
+        if (terms.lookahead) {
+          tile.prefetch(terms.row(rows[j + terms.lookahead]));
+          if (with_linear) __builtin_prefetch(terms.linear_row(rows[j + terms.lookahead]));
+        }
+        if (__builtin_expect(rows[j] == kAbsent, 0)) {
+          --present;
+          continue;
+        }
+        const A value = terms.value(begin + j);
+        sums.add(tile.load(terms.row(rows[j])) * value);
+        if (with_linear) linear_sum += load_one(terms.linear_row(rows[j])) * value;
+      }
+
+      if constexpr (stages == Stages::Sum) {
+        const A scale = mean && present ? A(1) / present : 1;
+        tile.store(out + bag * dim, sums.total.high * scale);
+        if (saved) saved[bag] = scale;
+      } else {
+        tile.store(out + bag * dim, sums.pairs);
+        if (with_linear) store_one(first + bag, linear_sum);
+      }
+      if constexpr (stages == Stages::PairsAndTotal) {
+        tile.store(saved + 2 * bag * dim, sums.total.high);
+        tile.store(saved + (2 * bag + 1) * dim, sums.total.low);
+      }
+    }
+  }
+}
+
+// Fixed bags of one need no pooling, whose set-up would cost more than the row.
+template <class T, class Tile>
+void gather(const Lookup& lookup, int64_t first, int64_t last, T* out, T*) {
+  constexpr int64_t kStep = 64;
+  const Terms<T> terms(lookup);
+  const int64_t dim = lookup.dim;
+  RowReader reader(lookup.bags, first, last);
+  for (int64_t begin = first; begin < last; begin += kStep) {
+    const int64_t size = std::min(kStep, last - begin);
+    const int64_t* const rows = reader.read(begin, begin + size);
+    for (int64_t column = 0; column < dim; column += Tile::kWidth) {
+      const Tile tile(column, dim);
+      for (int64_t j = 0; j < size; ++j) {
+        if (terms.lookahead) tile.prefetch(terms.row(rows[j + terms.lookahead]));
+        typename Tile::Values term{};
+        if (rows[j] != kAbsent) term = tile.load(terms.row(rows[j])) * terms.value(begin + j);
+        tile.store(out + (begin + j) * dim, term);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void lookup_forward(const Lookup& lookup, void* out, void* first) {
+  const Bags& bags = lookup.bags;
+  with_row_type(lookup.dtype, lookup.dim, [&](auto element, auto tag) {
+    using T = decltype(element);
+    using Tile = typename decltype(tag)::type;
+    const auto kernel = lookup.pooling == Pooling::None    ? gather<T, Tile>
+                        : lookup.pooling != Pooling::Pairs ? pool<T, Tile, Stages::Sum>
+                        : lookup.saved                     ? pool<T, Tile, Stages::PairsAndTotal>
+                                                           : pool<T, Tile, Stages::Pairs>;
+    prefer_huge_pages(out, bags.count * lookup.dim * sizeof(T));
+    parallel_for(bags.count, bags.per_task(lookup.dim), [&](int64_t begin, int64_t end) {
+      kernel(lookup, begin, end, static_cast<T*>(out), static_cast<T*>(first));
+    });
+  });
+}
+
+}  // namespace fastfm

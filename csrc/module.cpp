@@ -1,0 +1,126 @@
+// The Python module, built once for each instruction set. The callers in fastfm/ops have checked
+// shapes, dtypes and devices, and made contiguous whatever is read here without a stride.
+#include "bi_interaction.h"
+#include "lookup.h"
+#include "tensor.h"
+#include "threads.h"
+
+namespace fastfm {
+namespace {
+
+using py::handle;
+
+py::list supported_isas() {
+  py::list names;
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    names.append("avx512");
+  }
+  if (avx2) names.append("avx2");
+#endif
+  names.append("baseline");
+  return names;
+}
+
+Fields read_fields(Tensor x) {
+  return {x.data(), x.float_dtype(), x.size(0), x.size(1), x.size(2), x.stride(0), x.stride(1)};
+}
+
+// `inputs` is a LookupInputs, from fastfm/ops/lookup/inputs.py.
+Lookup read_lookup(const py::tuple& inputs, Tensor saved) {
+  const Tensor ids(inputs[0]), weight(inputs[1]), values(inputs[2]), offsets(inputs[3]);
+  const Tensor linear(inputs[4]), field_starts(inputs[5]);
+  const auto pooling = inputs[7].cast<std::string_view>();
+
+  Bags bags{};
+  bags.ids = ids.data();
+  bags.wide_ids = ids.itemsize() == 8;
+  bags.entries = ids.numel();
+  bags.offsets = offsets.data<int64_t>();
+  bags.field_starts = field_starts.data<int64_t>();
+  bags.table_rows = weight.size(0);
+  bags.padding_row = inputs[6].cast<int64_t>();
+  if (offsets) {
+    bags.count = offsets.numel() - 1;
+    bags.fields = field_starts ? field_starts.numel() - 1 : 0;
+  } else {
+    bags.fields = ids.size(1);
+    bags.size = pooling == "none" ? 1 : bags.fields;
+    bags.count = pooling == "none" ? bags.entries : ids.size(0);
+  }
+  bags.check();
+
+  Lookup lookup{};
+  lookup.bags = bags;
+  lookup.pooling = pooling == "pairs"  ? Pooling::Pairs
+                   : pooling == "mean" ? Pooling::Mean
+                   : pooling == "sum"  ? Pooling::Sum
+                                       : Pooling::None;
+  lookup.dtype = weight.float_dtype();
+  lookup.weight = weight.data();
+  lookup.dim = weight.size(1);
+  lookup.row_stride = weight.stride(0);
+  lookup.values = values.data();
+  lookup.linear = linear.data();
+  lookup.linear_stride = linear ? linear.stride(0) : 0;
+  lookup.saved = saved.data();
+  return lookup;
+}
+
+// Arguments are read first, with the GIL.
+template <class Kernel, class... Args>
+auto without_gil(Kernel kernel, const Args&... args) {
+  const py::gil_scoped_release released;
+  return kernel(args...);
+}
+
+void* data(handle tensor) { return Tensor(tensor).data(); }
+
+// The number of entries is known only after the merge, so allocate(count) is a callback. It gives
+// the tensors (rows, grad_weight, grad_linear), which this returns filled.
+py::tuple sparse_backward(const py::tuple& inputs, handle saved, handle grad_out, handle grad_first,
+                          const py::function& allocate) {
+  const Lookup lookup = read_lookup(inputs, Tensor(saved));
+  const std::vector<MergedBags> runs = without_gil(merge_for_sparse_backward, lookup.bags);
+  int64_t count = 0;
+  for (const MergedBags& run : runs) count += run.slot_count;
+  const py::tuple target = allocate(count);
+  without_gil(lookup_sparse_backward, lookup, Upstream{data(grad_out), data(grad_first)}, runs,
+              Tensor(target[0]).data<int64_t>(), TableGradients{data(target[1]), data(target[2])});
+  return target;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(FASTFM_MODULE, m) {
+  Tensor::bind_to_torch();
+  m.def("supported_isas", supported_isas);
+  m.def("use_torch_threads", use_torch_threads);
+
+  m.def("bi_interaction_forward", [](handle x, handle out) {
+    without_gil(bi_interaction_forward, read_fields(Tensor(x)), data(out));
+  });
+  m.def("bi_interaction_backward", [](handle x, handle grad_out, handle grad_x) {
+    without_gil(bi_interaction_backward, read_fields(Tensor(x)), data(grad_out), data(grad_x));
+  });
+
+  m.def("lookup_forward", [](const py::tuple& inputs, handle out, handle first, handle saved) {
+    without_gil(lookup_forward, read_lookup(inputs, Tensor(saved)), data(out), data(first));
+  });
+  m.def("lookup_values_backward", [](const py::tuple& inputs, handle saved, handle grad_out,
+                                     handle grad_first, handle grad_values) {
+    without_gil(lookup_values_backward, read_lookup(inputs, Tensor(saved)),
+                Upstream{data(grad_out), data(grad_first)}, data(grad_values));
+  });
+  m.def("lookup_dense_backward", [](const py::tuple& inputs, handle saved, handle grad_out,
+                                    handle grad_first, handle grad_weight, handle grad_linear) {
+    without_gil(lookup_dense_backward, read_lookup(inputs, Tensor(saved)),
+                Upstream{data(grad_out), data(grad_first)},
+                TableGradients{data(grad_weight), data(grad_linear)});
+  });
+  m.def("lookup_sparse_backward", sparse_backward);
+}
+
+}  // namespace fastfm

@@ -1,0 +1,138 @@
+// Vectors of any width, and loads and stores that convert 16-bit floats. This is the only file
+// that knows about instruction sets.
+#pragma once
+
+#include <cstring>
+
+#include "dtype.h"
+
+#if defined(__F16C__)
+#include <immintrin.h>
+#endif
+
+// Kernels are written as small functions and lambdas, whose vectors must stay in registers.
+#define FASTFM_INLINE __attribute__((always_inline))
+
+namespace fastfm {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <class T, int Lanes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(sizeof(T) * Lanes)));
+};
+template <class T, int Lanes>
+using Vec = typename VectorOf<T, Lanes>::type;
+
+template <class To>
+FASTFM_INLINE inline To read_as(const void* source) {
+  To result;
+  std::memcpy(&result, source, sizeof result);
+  return result;
+}
+
+template <int Lanes>
+FASTFM_INLINE inline Vec<float, Lanes> widen(Vec<uint16_t, Lanes> bits, BFloat16) {
+  return (Vec<float, Lanes>)(__builtin_convertvector(bits, Vec<uint32_t, Lanes>) << 16);
+}
+
+template <int Lanes>
+FASTFM_INLINE inline Vec<uint16_t, Lanes> narrow(Vec<float, Lanes> x, BFloat16) {
+  using Bits = Vec<uint32_t, Lanes>;
+  const Bits bits = (Bits)x;
+  const Bits nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  return __builtin_convertvector(x != x ? Bits{} + 0x7fc0 : nearest_even, Vec<uint16_t, Lanes>);
+}
+
+template <int Lanes>
+FASTFM_INLINE inline Vec<float, Lanes> widen(Vec<uint16_t, Lanes> half, Float16) {
+  using Floats = Vec<float, Lanes>;
+  using Bits = Vec<uint32_t, Lanes>;
+#if defined(__AVX512F__)
+  if constexpr (Lanes == 16) return (Floats)_mm512_maskz_cvtph_ps(0xffff, (__m256i)half);
+#endif
+#if defined(__F16C__)
+  if constexpr (Lanes == 8) return (Floats)_mm256_cvtph_ps((__m128i)half);
+  if constexpr (Lanes == 4) return (Floats)_mm_cvtph_ps(_mm_cvtsi64_si128(read_as<int64_t>(&half)));
+#endif
+  const Bits bits = __builtin_convertvector(half, Bits);
+  const Bits size = bits & 0x7fff;
+  const Bits normal = (size << 13) + ((127 - 15) << 23);
+  // In 0.5, the last bit is worth 2^-24, as it is in a subnormal half.
+  const Bits subnormal = (Bits)((Floats)(size | 0x3f000000) - 0.5f);
+  const Bits finite = size < 0x400 ? subnormal : normal;
+  return (Floats)((size >= 0x7c00 ? normal | 0x7f800000 : finite) | ((bits & 0x8000) << 16));
+}
+
+template <int Lanes>
+FASTFM_INLINE inline Vec<uint16_t, Lanes> narrow(Vec<float, Lanes> x, Float16) {
+  using Halves = Vec<uint16_t, Lanes>;
+  using Bits = Vec<uint32_t, Lanes>;
+#if defined(__AVX512F__)
+  if constexpr (Lanes == 16)
+    return (Halves)_mm512_maskz_cvtps_ph(0xffff, (__m512)x, _MM_FROUND_TO_NEAREST_INT);
+#endif
+#if defined(__F16C__)
+  if constexpr (Lanes == 8) return (Halves)_mm256_cvtps_ph((__m256)x, _MM_FROUND_TO_NEAREST_INT);
+  if constexpr (Lanes == 4) {
+    const __m128i halves = _mm_cvtps_ph((__m128)x, _MM_FROUND_TO_NEAREST_INT);
+    return read_as<Halves>(&halves);
+  }
+#endif
+  const Bits size = (Bits)x & 0x7fffffff;
+  const Bits normal = (size - ((127 - 15) << 23) + 0xfff + ((size >> 13) & 1)) >> 13;
+  const Bits subnormal = (Bits)((Vec<float, Lanes>)size + 0.5f) - 0x3f000000;
+  const Bits finite = size < ((127 - 14) << 23) ? subnormal : normal;
+  const Bits overflow = x != x ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
+  const Bits half = size >= ((127 + 16) << 23) ? overflow : finite;
+  return __builtin_convertvector(half | (((Bits)x >> 16) & 0x8000), Halves);
+}
+
+template <int Lanes, class T>
+FASTFM_INLINE inline Vec<Acc<T>, Lanes> load(const T* source) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return read_as<Vec<T, Lanes>>(source);
+  } else {
+    return widen<Lanes>(read_as<Vec<uint16_t, Lanes>>(source), T{});
+  }
+}
+
+template <int Lanes, class T>
+FASTFM_INLINE inline void store(T* target, Vec<Acc<T>, Lanes> x) {
+  if constexpr (std::is_floating_point_v<T>) {
+    std::memcpy(target, &x, sizeof x);
+  } else {
+    const auto bits = narrow<Lanes>(x, T{});
+    std::memcpy(target, &bits, sizeof bits);
+  }
+}
+
+template <class T>
+FASTFM_INLINE inline Acc<T> load_one(const T* source) {
+  if constexpr (std::is_floating_point_v<T>) return *source;
+  return load<1>(source)[0];
+}
+
+template <class T>
+FASTFM_INLINE inline void store_one(T* target, Acc<T> x) {
+  store<1>(target, Vec<Acc<T>, 1>{x});
+}
+
+template <class T, int Lanes>
+FASTFM_INLINE inline T sum_lanes(Vec<T, Lanes> x) {
+  if constexpr (Lanes == 1) {
+    return x[0];
+  } else {
+    using Half = Vec<T, Lanes / 2>;
+    const char* bytes = reinterpret_cast<const char*>(&x);
+    return sum_lanes<T, Lanes / 2>(read_as<Half>(bytes) + read_as<Half>(bytes + sizeof(Half)));
+  }
+}
+
+}  // namespace fastfm

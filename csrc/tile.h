@@ -1,0 +1,144 @@
+// A row of K columns is walked in tiles that fit in registers. Kernels do arithmetic on a tile's
+// Pack as if it were one number, so each is one loop for every K, dtype and instruction set.
+#pragma once
+
+#include <algorithm>
+
+#include "memory.h"
+#include "simd.h"
+
+namespace fastfm {
+
+constexpr int kMaxTileVectors = 4;
+
+template <class A, int Lanes, int Count>
+struct Pack {
+  // Compilers keep a vector of one lane in memory, but a plain number in a register.
+  std::conditional_t<Lanes == 1, A, Vec<A, Lanes>> part[Count];
+
+  FASTFM_INLINE friend Pack operator+(Pack a, const Pack& b) {
+    for (int c = 0; c < Count; ++c) a.part[c] += b.part[c];
+    return a;
+  }
+  FASTFM_INLINE friend Pack operator-(Pack a, const Pack& b) {
+    for (int c = 0; c < Count; ++c) a.part[c] -= b.part[c];
+    return a;
+  }
+  FASTFM_INLINE friend Pack operator*(Pack a, const Pack& b) {
+    for (int c = 0; c < Count; ++c) a.part[c] *= b.part[c];
+    return a;
+  }
+  FASTFM_INLINE friend Pack operator*(Pack a, A scale) {
+    for (int c = 0; c < Count; ++c) a.part[c] *= scale;
+    return a;
+  }
+};
+
+// Count vectors of Lanes columns. A vector that would pass the row's end moves back to end with
+// it: a few columns are computed twice, and nothing needs a mask. A kernel that adds to memory
+// must therefore add only its own_columns.
+template <class A, int Lanes, int Count>
+class Tile {
+ public:
+  using Values = Pack<A, Lanes, Count>;
+  static constexpr int64_t kWidth = Lanes * Count;
+
+  FASTFM_INLINE Tile(int64_t start, int64_t dim) : start_(start) {
+    for (int c = 0; c < Count; ++c) column_[c] = std::min(start + c * Lanes, dim - Lanes);
+  }
+
+  template <class T>
+  FASTFM_INLINE Values load(const T* row) const {
+    Values x;
+    for (int c = 0; c < Count; ++c) {
+      if constexpr (Lanes == 1) {
+        x.part[c] = load_one(row + column_[c]);
+      } else {
+        x.part[c] = fastfm::load<Lanes>(row + column_[c]);
+      }
+    }
+    return x;
+  }
+
+  template <class T>
+  FASTFM_INLINE void store(T* row, const Values& x) const {
+    for (int c = 0; c < Count; ++c) {
+      if constexpr (Lanes == 1) {
+        store_one(row + column_[c], x.part[c]);
+      } else {
+        fastfm::store<Lanes>(row + column_[c], x.part[c]);
+      }
+    }
+  }
+
+  template <class T>
+  FASTFM_INLINE void prefetch(const T* row) const {
+    constexpr int kVectorsPerLine = kCacheLine / (Lanes * sizeof(T));
+    for (int c = 0; c < Count; c += kVectorsPerLine) __builtin_prefetch(offset_by(row, column_[c]));
+    // A row of one vector is a power of two long, and so stays within a line.
+    if constexpr (Count > 1) __builtin_prefetch(offset_by(row, column_[Count - 1] + Lanes - 1));
+  }
+
+  // x, with zeros in the columns that an earlier tile covers.
+  FASTFM_INLINE Values own_columns(Values x) const {
+    if constexpr (Lanes > 1) {
+      if (column_[0] < start_) {
+        for (int c = 0; c < Count; ++c) x.part[c] = from_lane(start_ - column_[c], x.part[c]);
+      }
+    }
+    return x;
+  }
+
+  // The sum over the tile's columns, less those that an earlier vector covers.
+  FASTFM_INLINE A sum(const Values& x) const {
+    if constexpr (Lanes == 1) {
+      return x.part[0];
+    } else {
+      Vec<A, Lanes> total{};
+      for (int c = 0; c < Count; ++c)
+        total += from_lane(start_ + c * Lanes - column_[c], x.part[c]);
+      return sum_lanes<A, Lanes>(total);
+    }
+  }
+
+ private:
+  FASTFM_INLINE static Vec<A, Lanes> from_lane(A first, Vec<A, Lanes> x) {
+    Vec<A, Lanes> lane{};
+    for (int l = 0; l < Lanes; ++l) lane[l] = l;
+    return lane >= first ? x : Vec<A, Lanes>{};
+  }
+
+  int64_t start_;
+  int64_t column_[Count];
+};
+
+template <class T>
+struct TypeTag {
+  using type = T;
+};
+
+// Calls fn(TypeTag<Tile>) with the widest vectors that fit in `dim`, shared evenly among tiles.
+template <class A, int Lanes = kVectorBytes / sizeof(A), class Fn>
+void with_tile(int64_t dim, Fn&& fn) {
+  if constexpr (Lanes > 1) {
+    if (dim < Lanes) return with_tile<A, Lanes / 2>(dim, fn);
+    const int64_t vectors = ceil_div(dim, Lanes);
+    const int64_t count = ceil_div(vectors, ceil_div(vectors, kMaxTileVectors));
+    if (count == 2) return fn(TypeTag<Tile<A, Lanes, 2>>{});
+    if constexpr (Lanes * sizeof(A) == kVectorBytes) {
+      if (count == 3) return fn(TypeTag<Tile<A, Lanes, 3>>{});
+      if (count == 4) return fn(TypeTag<Tile<A, Lanes, 4>>{});
+    }
+  }
+  fn(TypeTag<Tile<A, Lanes, 1>>{});
+}
+
+// Calls fn(T{}, TypeTag<Tile>) for rows of `dim` elements of `dtype`.
+template <class Fn>
+void with_row_type(DType dtype, int64_t dim, Fn&& fn) {
+  with_dtype(dtype, [&](auto element) {
+    with_tile<Acc<decltype(element)>>(dim, [&](auto tile) { fn(element, tile); });
+  });
+}
+
+}  // namespace fastfm

@@ -1,0 +1,5 @@
+import sys
+
+from fastfm.cli import main
+
+sys.exit(main())

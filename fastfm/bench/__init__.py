@@ -1,0 +1,1 @@
+"""`fastfm bench`: our ops and models beside stock PyTorch, on this machine."""

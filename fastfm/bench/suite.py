@@ -1,0 +1,77 @@
+"""Runs a list of cases, and reports each as it finishes."""
+
+import csv
+from collections.abc import Sequence
+from typing import TextIO
+
+import torch
+
+from fastfm.bench import report, timing
+from fastfm.bench.cases import DENSE, FORWARD, PASSES, SPARSE, Case
+from fastfm.bench.measure import measure
+from fastfm.bench.workloads import WORKLOADS
+from fastfm.environment import describe_hardware
+
+# Most of a run is torch.compile's time, so the quick one leaves most of the compiled passes out.
+QUICK = {(subject, FORWARD) for subject in PASSES}
+QUICK |= {("bi_interaction", DENSE), ("lookup_bi_interaction", SPARSE), ("nfm", SPARSE)}
+MAX_BATCH = 1 << 20
+
+
+def select_cases(
+    shapes: Sequence[str], subjects: Sequence[str], dtype: str, quick: bool
+) -> list[Case]:
+    """Every pass of each subject, on each shape such as "criteo:4096"."""
+    for subject in subjects:
+        if subject not in PASSES:
+            raise ValueError(f"cannot time {subject!r}; choose from {', '.join(PASSES)}")
+    cases = [
+        Case(subject, mode, *shape, dtype)
+        for shape in map(_parse_shape, shapes)
+        for subject in subjects or PASSES
+        for mode in PASSES[subject]
+        if not quick or (subject, mode) in QUICK
+    ]
+    return [case for case in cases if not case.sparse or dtype in ("float32", "float64")]
+
+
+def _parse_shape(shape: str) -> tuple[str, int]:
+    name, _, batch = shape.partition(":")
+    if name not in WORKLOADS or not batch.isdecimal() or not 1 <= int(batch) <= MAX_BATCH:
+        raise ValueError(
+            f"a workload is NAME:BATCH, with a name among {', '.join(WORKLOADS)} "
+            f"and a batch from 1 to {MAX_BATCH:,}, not {shape!r}"
+        )
+    return name, int(batch)
+
+
+def run_suite(
+    cases: Sequence[Case],
+    device: torch.device,
+    *,
+    seconds: float,
+    compile_stock: bool,
+    csv_file: TextIO | None,
+) -> None:
+    """Prints the table. Each case is timed for about `seconds`."""
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+    timing.keep_freed_memory()
+    hardware, dtype = describe_hardware(device), cases[0].dtype
+    rates = timing.measure_rates(device, getattr(torch, dtype))
+    print(
+        f"{hardware}, {dtype}\ncopy {rates.copied_bytes / 1e9:,.0f} GB/s, "
+        f"zeroing {rates.zeroed_bytes / 1e9:,.0f} GB/s, matmul {rates.flops / 1e9:,.0f} GFLOP/s\n"
+    )
+    print(report.HEADER, flush=True)
+    writer = None
+    for case in cases:
+        for result in measure(case, device, rates, seconds, compile_stock):
+            print(report.table_line(result), flush=True)
+            if csv_file is not None:
+                row = report.csv_row(result, hardware)
+                if writer is None:
+                    writer = csv.DictWriter(csv_file, list(row), lineterminator="\n")
+                    writer.writeheader()
+                writer.writerow(row)
+    print(f"\n{report.LEGEND}")

@@ -1,0 +1,21 @@
+"""The factorization machine (Rendle, 2010)."""
+
+from torch import Tensor
+
+from fastfm.models.base import PairModel, refuse_dense
+
+
+class FM(PairModel):
+    """logit = bias + sum_i w_i x_i + sum_{i<j} <e_i, e_j>, where e_i = x_i v_i."""
+
+    def forward(
+        self,
+        ids: Tensor,
+        values: Tensor | None = None,
+        offsets: Tensor | None = None,
+        *,
+        dense: Tensor | None = None,
+    ) -> Tensor:
+        refuse_dense(self, dense)
+        pairs, first = self.interact(ids, values, offsets)
+        return first + pairs.sum(1)

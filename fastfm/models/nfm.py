@@ -1,0 +1,62 @@
+"""The neural factorization machine (He and Chua, 2017)."""
+
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+from fastfm.layers import MLP
+from fastfm.layers.features import Features
+from fastfm.layers.mlp import Activation, BatchNorm, stages
+from fastfm.models.base import PairModel, join_dense
+
+
+class NFM(PairModel):
+    """logit = bias + sum_i w_i x_i + head(MLP(P)), where P = sum_{i<j} e_i * e_j.
+
+    `batch_norm` acts on P as well as in the MLP, and `pool_dropout` on P alone. `dense`
+    [B, dense_dim] joins P after both. `head` is "linear", a learned vector, or "sum".
+    """
+
+    def __init__(
+        self,
+        features: Features,
+        dim: int = 16,
+        *,
+        hidden: Iterable[int] = (128, 128),
+        dropout: float = 0.0,
+        pool_dropout: float = 0.0,
+        batch_norm: bool = False,
+        activation: Activation = "relu",
+        head: str = "linear",
+        dense_dim: int = 0,
+        num_fields: int | None = None,
+        pooling: str = "mean",
+        sparse: bool = False,
+    ) -> None:
+        if head not in ("linear", "sum"):
+            raise ValueError(f'head must be "linear" or "sum", not {head!r}')
+        if dense_dim < 0:
+            raise ValueError(f"dense_dim must be at least 0, not {dense_dim}")
+        super().__init__(features, dim, num_fields=num_fields, pooling=pooling, sparse=sparse)
+        self.dense_dim = dense_dim
+        self.pool = stages(
+            norm=BatchNorm(dim) if batch_norm else None,
+            dropout=nn.Dropout(pool_dropout) if pool_dropout else None,
+        )
+        self.mlp = MLP(
+            dim + dense_dim, hidden, dropout=dropout, batch_norm=batch_norm, activation=activation
+        )
+        self.head = nn.Linear(self.mlp.out_features, 1, bias=False) if head == "linear" else None
+
+    def forward(
+        self,
+        ids: Tensor,
+        values: Tensor | None = None,
+        offsets: Tensor | None = None,
+        *,
+        dense: Tensor | None = None,
+    ) -> Tensor:
+        pairs, first = self.interact(ids, values, offsets)
+        hidden: Tensor = self.mlp(join_dense(self.pool(pairs), dense, self.dense_dim))
+        deep: Tensor = hidden.sum(1) if self.head is None else self.head(hidden).squeeze(1)
+        return first + deep

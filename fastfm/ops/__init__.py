@@ -1,0 +1,6 @@
+"""The fused ops. `fastfm.reference` has each one in plain PyTorch."""
+
+from fastfm.ops.interaction import bi_interaction
+from fastfm.ops.lookup import embedding, embedding_bag, lookup_bi_interaction
+
+__all__ = ["bi_interaction", "embedding", "embedding_bag", "lookup_bi_interaction"]

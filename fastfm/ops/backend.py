@@ -1,0 +1,62 @@
+"""Picks the back end that runs a call."""
+
+import os
+import threading
+from importlib.util import find_spec
+
+from torch import Tensor
+
+from fastfm.tracing import is_exported
+
+BACKENDS = ("cpp", "triton", "reference")
+HAS_TRITON = find_spec("triton") is not None
+
+
+class _Forced(threading.local):
+    def __init__(self) -> None:
+        self.names: tuple[str, ...] = ()
+
+
+_forced = _Forced()
+
+
+class use_backend:
+    """Within `with use_backend(name):`, this thread's ops run on that back end or raise.
+
+    `name` is "cpp", "triton" or "reference". A backward runs on the back end of its forward.
+    """
+
+    def __init__(self, name: str) -> None:
+        if name not in BACKENDS:
+            raise ValueError(f"the back end must be one of {BACKENDS}, not {name!r}")
+        self.name = name
+
+    def __enter__(self) -> None:
+        _forced.names = (*_forced.names, self.name)
+
+    def __exit__(self, *exception: object) -> None:
+        _forced.names = _forced.names[:-1]
+
+
+def choose_backend(tensor: Tensor) -> str:
+    """The back end for an op whose inputs are on this tensor's device."""
+    if is_exported():
+        return "reference"
+    forced = _forced.names
+    if not forced:
+        if tensor.is_cpu:
+            return "cpp"
+        return "triton" if tensor.is_cuda and HAS_TRITON else "reference"
+
+    name = forced[-1]
+    if name == "cpp" and not tensor.is_cpu:
+        raise RuntimeError(f"the cpp back end needs CPU tensors, but these are on {tensor.device}")
+    if name == "triton":
+        if not HAS_TRITON:
+            raise RuntimeError("the triton back end needs Triton, which is not installed")
+        if not (tensor.is_cuda or (tensor.is_cpu and os.environ.get("TRITON_INTERPRET") == "1")):
+            raise RuntimeError(
+                "the triton back end needs CUDA tensors, or CPU tensors and TRITON_INTERPRET=1, "
+                f"but these are on {tensor.device}"
+            )
+    return name

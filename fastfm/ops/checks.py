@@ -1,0 +1,34 @@
+"""What all ops ask of their arguments. Each error names the argument."""
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+INTEGERS = (torch.int64, torch.int32)
+
+
+def check_tensor(
+    name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device | None = None
+) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be an ordinary tensor, not a sparse or nested one")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but the other inputs are on {device}")
+
+
+def wrong_shape(name: str, tensor: Tensor, expected: str) -> ValueError:
+    return ValueError(f"{name} must have shape {expected}, not {list(tensor.shape)}")
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which kernels sum elements of `dtype`."""
+    return dtype if dtype is torch.float64 else torch.float32
+
+
+def with_dense_rows(tensor: Tensor) -> Tensor:
+    """The tensor, copied only if the elements along its last axis are not adjacent."""
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()

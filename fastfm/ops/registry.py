@@ -1,0 +1,64 @@
+"""Connects kernels to autograd and to torch.compile.
+
+The dispatcher costs more than a small kernel does, so eager calls go straight to the kernel. The
+registered op serves whenever PyTorch is watching. Both paths share one backward formula.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from fastfm.tracing import is_watched
+
+_library = torch.library.Library("fastfm", "DEF")
+
+
+def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Defines torch.ops.fastfm.<name>. `fake` allocates the results of `run` and no more."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fastfm::{name}", fake, lib=_library)
+    return getattr(torch.ops.fastfm, name).default
+
+
+def differentiable(
+    name: str,
+    op: Any,
+    run: Callable[..., Any],
+    save: Callable[..., None],
+    gradients: Callable[..., tuple[Any, ...]],
+) -> Callable[..., Any]:
+    """Returns call(tensor, tracked, *inputs), which is run(*inputs) with a backward.
+
+    `tensor` is the main input, and `tracked` says whether any input needs a gradient.
+    save(ctx, inputs, output) keeps what gradients(ctx, *grad_outputs) reads.
+    """
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = run(*inputs)
+        save(ctx, inputs, output)
+        return output
+
+    def backward(ctx: Any, *grad_outputs: Any) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "fastfm's kernels have no second derivative, so create_graph=True cannot work; "
+                'run the forward under fastfm.use_backend("reference")'
+            )
+        return gradients(ctx, *grad_outputs)
+
+    torch.library.register_autograd(op, backward, setup_context=save, lib=_library)
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(name, (torch.autograd.Function,), methods)
+
+    def call(tensor: torch.Tensor, tracked: bool, *inputs: Any) -> Any:
+        if is_watched(tensor):
+            return op(*inputs)
+        # The Function refuses forward-mode tangents; a bare kernel would drop them.
+        if tracked or forward_ad._current_level >= 0:
+            return function.apply(*inputs)
+        return run(*inputs)
+
+    return call

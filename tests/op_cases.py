@@ -1,0 +1,149 @@
+"""The table of op cases that drives the shared tests. A new op adds rows to CASES."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import pytest
+import torch
+
+from fastfm import ops, reference
+
+DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+
+
+@dataclass(frozen=True)
+class OpCase:
+    op: str
+    label: str
+    build: Callable  # (batch, fields, dim) -> keyword arguments, in float64 on the CPU
+
+    def __str__(self):
+        return f"{self.op}-{self.label}"
+
+    @property
+    def sparse(self):
+        return "sparse" in self.label
+
+    def arguments(self, shape=(5, 4, 6), dtype=torch.float32, device="cpu"):
+        def place(tensor):
+            if not tensor.is_floating_point():
+                return tensor.to(device)
+            return tensor.to(device, dtype).requires_grad_()
+
+        return map_tensors(place, self.build(*shape))
+
+    def __call__(self, arguments, module=ops):
+        results = getattr(module, self.op)(**arguments)
+        return [r for r in results if r is not None] if isinstance(results, tuple) else [results]
+
+
+def dense_fields(batch, fields, dim):
+    return {"x": torch.randn(batch, fields, dim, dtype=torch.float64)}
+
+
+def lookup(batch, fields, dim, *, has, **keywords):
+    """Fields of 1 to 3 rows, so that ids repeat. `has` names the optional arguments to give."""
+    sizes = torch.arange(fields) % 3 + 1
+    starts = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
+    rows = int(starts[-1])
+    index_dtype = torch.int32 if "int32" in has else torch.int64
+    arguments = {"weight": torch.randn(rows, dim, dtype=torch.float64), **keywords}
+
+    field = torch.arange(fields).expand(batch, fields)
+    if "ragged" in has:
+        lengths = torch.randint(2 * fields + 1, (batch,))
+        lengths[1::4] = 0
+        field = (torch.arange(batch) % fields).repeat_interleave(lengths)
+        arguments["offsets"] = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).to(index_dtype)
+    if "fields" in has:
+        arguments["field_starts"] = starts
+        ids = torch.randint(6, field.shape) % sizes[field]
+    else:
+        ids = torch.randint(rows, field.shape)
+    arguments["ids"] = ids.to(index_dtype)
+
+    if "values" in has:
+        arguments["values"] = torch.randn(ids.shape, dtype=torch.float64)
+    if "linear" in has:
+        arguments["linear"] = torch.randn(rows, 1, dtype=torch.float64)
+    if "padding" in has:
+        arguments["padding_idx"] = rows // 2
+    if "mean" in has:
+        arguments["mode"] = "mean"
+    if "sparse" in has:
+        arguments["sparse"] = True
+    return arguments
+
+
+def lookup_cases(op, *variants):
+    return [OpCase(op, v.replace(" ", "-"), partial(lookup, has=v.split())) for v in variants]
+
+
+CASES = [
+    OpCase("bi_interaction", "plain", dense_fields),
+    *lookup_cases("embedding", "plain", "values fields padding int32", "values padding sparse"),
+    *lookup_cases(
+        "embedding_bag",
+        "plain",
+        "mean values fields padding",
+        "ragged values int32",
+        "ragged mean fields padding sparse",
+    ),
+    *lookup_cases(
+        "lookup_bi_interaction",
+        "plain",
+        "linear values fields padding",
+        "linear values sparse int32",
+        "ragged linear values fields padding",
+        "ragged linear padding sparse",
+    ),
+]
+
+each_case = pytest.mark.parametrize("case", CASES, ids=str)
+each_dense_case = pytest.mark.parametrize("case", [c for c in CASES if not c.sparse], ids=str)
+
+
+def map_tensors(function, arguments):
+    return {k: function(v) if torch.is_tensor(v) else v for k, v in arguments.items()}
+
+
+def leaves(arguments):
+    return [v for v in arguments.values() if torch.is_tensor(v) and v.requires_grad]
+
+
+def oracle_arguments(arguments):
+    def widen(tensor):
+        tensor, tracked = tensor.detach().cpu(), tensor.requires_grad
+        return tensor.double().requires_grad_(tracked) if tensor.is_floating_point() else tensor
+
+    return map_tensors(widen, arguments)
+
+
+def assert_close(got, want, dtype):
+    """Right to one rounding in `dtype`, plus what sums in float32 (or float64) lose."""
+    assert got.dtype == dtype
+    assert got.layout == want.layout
+    if got.is_sparse:
+        torch.sparse_coo_tensor(got._indices(), got._values(), got.shape, check_invariants=True)
+    got, want = (tensor.detach().cpu().double().to_dense() for tensor in (got, want))
+    summing = 1e-13 if dtype == torch.float64 else 1e-5
+    scale = float(want.abs().max()) if want.numel() else 0
+    info = torch.finfo(dtype)
+    atol = summing * max(scale, 1) + info.tiny * info.eps
+    torch.testing.assert_close(got, want, rtol=info.eps, atol=atol)
+
+
+def assert_matches_reference(case, arguments, run=None):
+    """Checks results and all gradients against the reference in float64."""
+    exact = oracle_arguments(arguments)
+    results, expected = (run or case)(arguments), case(exact, reference)
+    dtype = arguments["x" if "x" in arguments else "weight"].dtype
+    for got, want in zip(results, expected, strict=True):
+        assert_close(got, want, dtype)
+
+    upstream = [torch.randn_like(result) for result in results]
+    gradients = torch.autograd.grad(results, leaves(arguments), upstream)
+    wanted = torch.autograd.grad(expected, leaves(exact), [u.cpu().double() for u in upstream])
+    for leaf, got, want in zip(leaves(arguments), gradients, wanted, strict=True):
+        assert_close(got, want, leaf.dtype)

@@ -1,0 +1,70 @@
+"""What only a real GPU can show. The other op tests run on it too, where there is one."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from op_cases import assert_matches_reference, each_case, each_dense_case, leaves
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def forward_and_backward(case, arguments):
+    results = case(arguments)
+    gradients = torch.autograd.grad(results, leaves(arguments), [r.detach() for r in results])
+    return [*(result.detach() for result in results), *gradients]
+
+
+@each_case
+def test_cuda_graph_replays_on_new_data(case):
+    arguments = case.arguments((300, 7, 16), torch.float64, "cuda")
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        forward_and_backward(case, arguments)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        captured = forward_and_backward(case, arguments)
+
+    for leaf in leaves(arguments):
+        leaf.detach().normal_()
+    graph.replay()
+    for got, want in zip(captured, forward_and_backward(case, arguments), strict=True):
+        torch.testing.assert_close(got.to_dense(), want.to_dense())
+
+
+@each_case
+def test_side_stream(case):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)  # A kernel on another stream would run before its inputs.
+        assert_matches_reference(case, case.arguments(device="cuda"))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@each_case
+def test_tensors_on_another_gpu_than_the_current_one(case):
+    assert_matches_reference(case, case.arguments(device="cuda:1"))
+
+
+@each_dense_case
+def test_deterministic_mode_repeats_bit_for_bit(case):
+    arguments = case.arguments((5000, 7, 16), device="cuda")
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, *others = (forward_and_backward(case, arguments) for _ in range(5))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(all(map(torch.equal, first, other)) for other in others)
+
+
+@pytest.mark.parametrize("ids_and_offsets", ["t([[0, 7]]), None", "t([0, 1]), t([0, 3])"])
+def test_bad_input_trips_a_device_side_assert(ids_and_offsets):
+    code = (
+        "import torch, fastfm; t = lambda x: torch.tensor(x, device='cuda');"
+        f"ids, offsets = {ids_and_offsets};"
+        "fastfm.ops.embedding_bag(ids, t([[1.0]] * 7), None, offsets).cpu()"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode != 0
+    assert "fastfm: an id is out of range" in result.stdout + result.stderr
