@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit._trace import is_tracing
 from torch.nn import functional
 
 from fastfm.tracing import is_recorded
@@ -163,7 +164,7 @@ def _sum_bags(terms: Tensor, offsets: Tensor | None) -> Tensor:
 def _pad_bags(terms: Tensor, offsets: Tensor) -> Tensor:
     """[N, K] -> [B, longest bag + 2, K], filled with zeros."""
     longest: Any = functional.pad(offsets[1:] - offsets[:-1], (0, 1)).max()
-    if not torch.jit.is_tracing():  # which would take a number for a constant
+    if not is_tracing():  # which would take a number for a constant
         longest = 0 if longest.is_meta else longest.item()
         # Export must know that the length, which it cannot see, is neither 0 nor 1.
         torch._check(longest >= 0)

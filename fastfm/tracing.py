@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.compiler import is_compiling, is_exporting
+from torch.jit._trace import is_tracing
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def is_exported() -> bool:
     """Whether the call is being written into a graph that must run without fastfm."""
-    return is_exporting() or torch.jit.is_tracing()
+    return is_exporting() or is_tracing()
 
 
 def is_watched(tensor: Tensor) -> bool:

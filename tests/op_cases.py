@@ -100,6 +100,16 @@ CASES = [
     ),
 ]
 
+
+def random_case(rng):
+    """An op, with any of its options."""
+    case = rng.choice(CASES)
+    words = sorted({word for c in CASES if c.op == case.op for word in c.label.split("-")})
+    if words == ["plain"]:
+        return case
+    return lookup_cases(case.op, " ".join(word for word in words if rng.random() < 0.5))[0]
+
+
 each_case = pytest.mark.parametrize("case", CASES, ids=str)
 each_dense_case = pytest.mark.parametrize("case", [c for c in CASES if not c.sparse], ids=str)
 

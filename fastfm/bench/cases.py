@@ -88,7 +88,7 @@ def _set_up_lookup(case: Case, dtype: torch.dtype) -> Setup:
     theirs: Callable[..., Any]
     multiplies = 0
     if case.subject in MODELS:
-        model = MODELS[case.subject](workload.rows, workload.dim, sparse=case.sparse).to(dtype)  # type: ignore[call-arg, arg-type, misc]
+        model = MODELS[case.subject](workload.rows, workload.dim, sparse=case.sparse).to(dtype)
         tables: list[Tensor] = [*model.tables()]
         parameters: list[Tensor] = [*model.parameters()]
         ours, theirs = model, partial(stock.logits, model)

@@ -1,8 +1,6 @@
 """Reads libSVM and libFM files: a label, then id:value pairs, on each line."""
 
-import lzma
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,21 +24,25 @@ def read_libsvm(path: Path) -> Samples:
     The file may be compressed. Comments, blank lines and `qid:` are skipped.
     """
     chunks, lines_before = [], 0
-    try:
-        with xopen(path, "rt", encoding="utf-8-sig", threads=0) as file:
-            while lines := file.readlines(CHUNK_CHARACTERS):
-                chunks.append(_parse(pa.array(lines, pa.large_string()), path, lines_before))
-                lines_before += len(lines)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text") from error
-    except (EOFError, lzma.LZMAError, zlib.error) as error:
-        raise ValueError(f"{path} is damaged or cut short: {error}") from error
+    for lines in _read_lines(path):
+        chunks.append(_parse(pa.array(lines, pa.large_string()), path, lines_before))
+        lines_before += len(lines)
     if not any(len(chunk[0]) for chunk in chunks):
         raise ValueError(f"{path} has no rows")
     labels, lengths, ids, values = (
         torch.from_numpy(np.concatenate(parts)) for parts in zip(*chunks, strict=True)
     )
     return Samples(ids, values, torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]), labels)
+
+
+def _read_lines(path: Path) -> Iterator[list[str]]:
+    with xopen(path, "rt", encoding="utf-8-sig", threads=0) as file:
+        try:
+            yield from iter(lambda: file.readlines(CHUNK_CHARACTERS), [])
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{path} is not UTF-8 text") from error
+        except Exception as error:  # Each decompressor has error classes of its own.
+            raise ValueError(f"{path} is damaged or cut short: {error}") from error
 
 
 def _parse(lines: Any, path: Path, lines_before: int) -> tuple[Any, ...]:

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fastfm import ops
 from fastfm.layers.features import Features, FieldLayout, positive
@@ -85,7 +84,7 @@ class EmbeddingBag(nn.EmbeddingBag):
         ):
             return super().forward(input, offsets, per_sample_weights)
         if offsets is not None and not self.include_last_offset:
-            offsets = functional.pad(offsets, (0, 1), value=input.shape[0])
+            offsets = torch.cat([offsets, offsets.new_full((1,), input.shape[0])])
         return ops.embedding_bag(
             input,
             self.weight,

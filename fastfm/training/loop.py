@@ -5,6 +5,7 @@ import math
 import sys
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -101,7 +102,10 @@ def evaluate(model: Model, task: Task, samples: Samples) -> Metrics:
 def _optimizer(model: Model, settings: Settings) -> torch.optim.Optimizer:
     tables = model.tables()
     others = [parameter for parameter in model.parameters() if parameter not in set(tables)]
-    groups = [{"params": tables, "weight_decay": settings.l2}, {"params": others}]
+    groups: list[dict[str, Any]] = [
+        {"params": tables, "weight_decay": settings.l2},
+        {"params": others},
+    ]
     return torch.optim.Adam(groups, lr=settings.lr, fused=True)
 
 

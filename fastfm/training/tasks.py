@@ -57,7 +57,7 @@ class Binary:
             raise ValueError(
                 f"AUC needs both labels, but all {len(labels)} {part} rows have {found[0]:g}"
             )
-        return (labels == positive).float()
+        return labels.eq(positive).float()
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return functional.binary_cross_entropy_with_logits(outputs, targets)

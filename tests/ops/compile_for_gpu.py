@@ -1,21 +1,26 @@
-"""Compiles every op case for one GPU architecture, with no GPU: python compile_for_gpu.py 90
+"""Compiles the kernels for one GPU architecture, with no GPU, and prints a report as JSON.
 
-The real launchers run, so Triton sees the arguments that it would see on that GPU. Prints JSON.
+    PYTHONPATH=tests python tests/ops/compile_for_gpu.py ARCHITECTURE DRAWS
+
+The real launchers run, so Triton sees the arguments that it would see on that GPU. Its compiler
+can fail on one combination of shape, dtype and options alone, so beside the op cases this draws
+DRAWS of them at random. After changing a kernel, run it once with a thousand.
 """
 
 import json
+import random
 import sys
 from types import SimpleNamespace
 
 import torch
 import triton
-from op_cases import CASES, DTYPES, leaves
+from op_cases import CASES, DTYPES, leaves, random_case
 from triton.backends.compiler import GPUTarget
 
 from fastfm.ops import interaction, lookup
 
 
-def main(architecture):
+def main(architecture, draws):
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0,
@@ -42,16 +47,20 @@ def main(architecture):
 
     def run(case, shape, dtype):
         arguments = case.arguments(shape, dtype)
+        if "values" in arguments:
+            arguments["values"].requires_grad_(shape[2] % 2 == 0)
         with torch.no_grad():
             case(arguments)
         results = case(arguments)
         torch.autograd.grad(results, leaves(arguments), results)
 
-    for index, case in enumerate(CASES):
+    rng = random.Random(architecture)
+    for case in (random_case(rng) for _ in range(draws)):
+        fields = rng.choice([1, 2, 3, 10, 39, 200])
+        dim = rng.choice([1, 2, 3, 8, 10, 16, 17, 40, 64, 130, 256])
+        run(case, (3, fields, dim), rng.choice(DTYPES[:2] if case.sparse else DTYPES))
+    for case in CASES:
         run(case, (3, 39, 16), torch.float32)
-        # Each case takes another dtype and an awkward shape, in turn.
-        dtype = DTYPES[1] if case.sparse else DTYPES[1 + index % 3]
-        run(case, [(3, 2, 1), (3, 5, 130), (3, 1, 10), (3, 70, 40)][index % 4], dtype)
     before = len(kernels)
     for case in CASES:
         for batch in (1, 16, 4097):
@@ -74,4 +83,4 @@ def main(architecture):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(*map(int, sys.argv[1:]))

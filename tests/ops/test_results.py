@@ -14,6 +14,7 @@ from op_cases import (
     leaves,
     map_tensors,
     oracle_arguments,
+    random_case,
 )
 
 from fastfm import reference
@@ -36,7 +37,16 @@ def test_dtypes(kernel, case, dtype):
 @each_case
 @pytest.mark.parametrize(
     "shape",
-    [(0, 3, 4), (1, 1, 1), (35, 2, 3), (2, 39, 17), (2, 3, 40), (2, 2, 130), (1, 200, 256)],
+    [
+        (0, 3, 4),
+        (1, 1, 1),
+        (35, 2, 3),
+        (2, 39, 17),
+        (2, 3, 40),
+        (2, 2, 130),
+        (1, 200, 5),
+        (1, 2, 256),
+    ],
     ids=str,
 )
 def test_shapes(kernel, case, shape):
@@ -47,6 +57,7 @@ def test_shapes(kernel, case, shape):
 def test_every_tile_shape(cpp, case, dtype):
     for dim in [*range(1, 36), 47, 48, 49, 63, 64, 65, 97, 128, 129, 193, 209, 300]:
         assert_matches_reference(case, case.arguments((3, 3, dim), dtype))
+    assert_matches_reference(case, case.arguments((2, 200, 256), dtype))
 
 
 @each_case
@@ -77,7 +88,7 @@ def test_table_larger_than_the_caches(cpp, case, threads):
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 @given(
-    case=st.sampled_from(CASES),
+    case=st.randoms(use_true_random=True).map(random_case),
     shape=st.tuples(st.integers(0, 700), st.integers(1, 12), st.integers(1, 70)),
     dtype=st.sampled_from(DTYPES),
 )

@@ -20,7 +20,7 @@ HERE = Path(__file__).parent
 def test_every_kernel_compiles(architecture):
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
     environment["PYTHONPATH"] = os.pathsep.join(map(str, [HERE.parent, *sys.path]))
-    command = [sys.executable, HERE / "compile_for_gpu.py", str(architecture)]
+    command = [sys.executable, HERE / "compile_for_gpu.py", str(architecture), "40"]
     report = json.loads(subprocess.check_output(command, env=environment))
 
     sources = "".join(p.read_text() for p in Path(fastfm.__file__).parent.rglob("triton*.py"))
@@ -31,7 +31,7 @@ def test_every_kernel_compiles(architecture):
         assert not kernel["fuses_multiply_add"]
     assert report["compiled_for_new_batch_sizes"] == 0
     # Only a grid's first axis may pass 65,535, so the batch must be on that one.
-    assert report["tallest_grid"] <= 2
+    assert report["tallest_grid"] <= 256 / 16
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="test_cuda.py trips the real assert")

@@ -54,7 +54,7 @@ def _save(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
 
 def _gradients(ctx: Any, grad_pairs: Tensor) -> tuple[Tensor, None]:
     run = _backward_op if is_watched(grad_pairs) else _backward
-    return run(*ctx.saved_tensors, grad_pairs, ctx.backend), None
+    return run(ctx.saved_tensors[0], grad_pairs, ctx.backend), None
 
 
 fused_bi_interaction = differentiable("BiInteraction", _forward_op, _forward, _save, _gradients)

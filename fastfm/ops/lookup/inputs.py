@@ -61,11 +61,11 @@ def check_lookup(
     check_tensor("ids", ids, INTEGERS, device)
     shape = ids.shape
     if offsets is None:
-        if len(shape) != 2:
+        if ids.ndim != 2:
             raise wrong_shape("ids", ids, "[B, F] when there are no offsets")
     else:
         check_tensor("offsets", offsets, INTEGERS, device)
-        if len(shape) != 1:
+        if ids.ndim != 1:
             raise wrong_shape("ids", ids, "[N] when there are offsets")
         if offsets.ndim != 1 or offsets.shape[0] == 0:
             raise wrong_shape("offsets", offsets, "[B + 1]")
@@ -83,8 +83,8 @@ def check_lookup(
     if field_starts is not None:
         check_tensor("field_starts", field_starts, INTEGERS, device)
         if offsets is None:
-            if field_starts.shape != (shape[1] + 1,):
-                raise wrong_shape("field_starts", field_starts, f"[F + 1] = [{shape[1] + 1}]")
+            if field_starts.shape != (shape[-1] + 1,):
+                raise wrong_shape("field_starts", field_starts, f"[F + 1] = [{shape[-1] + 1}]")
         elif field_starts.ndim != 1 or field_starts.shape[0] < 2:
             raise wrong_shape("field_starts", field_starts, "[F + 1] with F >= 1")
 

@@ -11,7 +11,9 @@ from fastfm.ops.checks import sum_dtype, with_dense_rows
 from fastfm.ops.lookup.inputs import Gradients, LookupInputs, Wanted
 from fastfm.ops.lookup.triton_kernels import lookup_backward_kernel, lookup_forward_kernel
 
-BACKWARD_ENTRIES = 32
+# The backward's tile, for one warp. A wider one needs twice the registers.
+BACKWARD_ENTRIES = gpu.WARP
+BACKWARD_COLUMNS = 16
 
 
 def _shared_arguments(inputs: LookupInputs, saved: Tensor | None) -> dict[str, Any]:
@@ -66,7 +68,7 @@ def backward(
     wanted: Wanted,
     sparse: bool,
 ) -> Gradients:
-    """A sparse gradient has one entry an id, since counting distinct rows would need a host sync."""
+    """A sparse gradient has one entry an id, since counting distinct rows needs a host sync."""
     ids, weight = inputs.ids, inputs.weight
     arguments = _shared_arguments(inputs, saved)
     entries, (table_rows, dim), wide = ids.numel(), weight.shape, sum_dtype(weight.dtype)
@@ -84,7 +86,7 @@ def backward(
         table = gradient.new_zeros(table_rows, gradient.shape[1])
         return table.index_put_((rows[0],), gradient, accumulate=True)
 
-    columns = min(gpu.next_power_of_2(dim), gpu.MAX_COLUMNS)
+    columns = min(gpu.next_power_of_2(dim), BACKWARD_COLUMNS)
     tiles = gpu.cdiv(dim, columns)
     rows = ids.new_empty(1, entries, dtype=torch.int64) if listed else None
     grad_weight = allocate(dim) if wanted.weight else None
@@ -106,7 +108,7 @@ def backward(
         width=width,
         ENTRIES=BACKWARD_ENTRIES,
         COLUMNS=columns,
-        num_warps=max(1, columns // 16),
+        num_warps=1,
     )
     if grad_values is not None:
         grad_values = grad_values.sum(-1) if tiles > 1 else grad_values.view(ids.shape)

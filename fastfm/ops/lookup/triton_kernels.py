@@ -144,6 +144,7 @@ def find_bags(offsets: tl.tensor, entry: tl.tensor, bags: int) -> tl.tensor:
 def write_rows(
     target: tl.tensor,
     row: tl.tensor,
+    present: tl.tensor,
     place: tl.tensor,
     inside: tl.tensor,
     column: tl.tensor,
@@ -151,22 +152,21 @@ def write_rows(
     DIM: tl.constexpr,
     LISTED: tl.constexpr,
 ) -> None:
-    """Lists grad [ENTRIES, columns] at `place`, or adds it to `row` (-1 if absent) of a table."""
+    """Lists grad [ENTRIES, columns] at `place`, or adds it to `row` of a table."""
     is_column = column < DIM
     if LISTED:
-        listed = tl.where(row[:, None] >= 0, grad, 0.0)
-        cells = target + place[:, None] * DIM + column[None, :]
-        tl.store(cells, listed, inside[:, None] & is_column[None, :])
+        tl.store(target + place * DIM + column, tl.where(present, grad, 0.0), inside & is_column)
     else:
         # Atomics queue on a hot row. The tile's first ids are likely to be the hot ones, so the
         # entries that equal them are summed here first.
+        lane = tl.arange(0, row.shape[0])[:, None]
         for leader in tl.static_range(3):
-            hot = tl.max(tl.where(tl.arange(0, row.shape[0]) == leader, row, -1))
-            merged = tl.sum(tl.where(row[:, None] == hot, grad, 0.0), 0)
+            hot = tl.max(tl.where(present & (lane == leader), row, -1), 0, keep_dims=True)
+            same = present & (row == hot)
+            merged = tl.sum(tl.where(same, grad, 0.0), 0, keep_dims=True)
             tl.atomic_add(target + hot * DIM + column, merged, is_column & (hot >= 0), "relaxed")
-            row = tl.where(row == hot, -1, row)
-        cells = target + row[:, None] * DIM + column[None, :]
-        tl.atomic_add(cells, grad, (row >= 0)[:, None] & is_column[None, :], "relaxed")
+            present &= ~same
+        tl.atomic_add(target + row * DIM + column, grad, present & is_column, "relaxed")
 
 
 @triton.jit(do_not_specialize=[*SIZES, "width"])
@@ -203,7 +203,8 @@ def lookup_backward_kernel(
     field by field.
     """
     position = (tl.program_id(0) % width).to(tl.int64)
-    line = (tl.program_id(0) // width).to(tl.int64) * ENTRIES + tl.arange(0, ENTRIES)
+    # Each entry's numbers are [ENTRIES, 1]. Triton 3.7's layout pass fails on some 1-D forms.
+    line = (tl.program_id(0) // width).to(tl.int64) * ENTRIES + tl.arange(0, ENTRIES)[:, None]
     entry = line * width + position
     inside = entry < entries
     place = position * (entries // width) + tl.minimum(position, entries % width) + line
@@ -219,34 +220,31 @@ def lookup_backward_kernel(
     if rows is not None:
         tl.store(rows + place, tl.where(valid, row, 0), inside & leads)
     present = valid & (row != padding_row)
-    row = tl.where(present, row, -1)
-    value = present.to(SUM) if values is None else tl.load(values + entry, present, 0.0).to(SUM)
+    value = 1.0 if values is None else tl.load(values + entry, present, 0.0).to(SUM)
 
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    is_cell = present[:, None] & (column < DIM)[None, :]
-    grad = tl.load(grad_out + bag[:, None] * DIM + column[None, :], is_cell, 0.0).to(SUM)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    is_cell = present & (column < DIM)
+    grad = tl.load(grad_out + bag * DIM + column, is_cell, 0.0).to(SUM)
     if POOLING == "pairs" or grad_values is not None:
-        cells = weight + row[:, None] * ROW_STRIDE + column[None, :]
-        weights = tl.load(cells, is_cell, 0.0).to(SUM)
+        weights = tl.load(weight + row * ROW_STRIDE + column, is_cell, 0.0).to(SUM)
     if POOLING == "pairs":
-        totals = saved + bag[:, None] * (2 * DIM) + column[None, :]
+        totals = saved + bag * (2 * DIM) + column
         total, rest = tl.load(totals, is_cell, 0.0), tl.load(totals + DIM, is_cell, 0.0)
-        grad *= without(total, rest, weights * value[:, None])
+        grad *= without(total, rest, weights * value)
     if POOLING == "mean":
-        grad *= tl.load(saved + bag, present, 0.0)[:, None]
+        grad *= tl.load(saved + bag, present, 0.0)
+    listed: tl.constexpr = rows is not None
     if grad_weight is not None:
-        share = grad * value[:, None]
-        write_rows(grad_weight, row, place, inside, column, share, DIM, rows is not None)
+        write_rows(grad_weight, row, present, place, inside, column, grad * value, DIM, listed)
 
     if grad_first is not None:
         upstream = tl.load(grad_first + bag, present & leads, 0.0).to(SUM)
     if grad_linear is not None:
         # Past the first columns' program, this column is outside the table.
-        only = tl.program_id(1) + tl.arange(0, 1)
-        linear_share = (upstream * value)[:, None]
-        write_rows(grad_linear, row, place, inside, only, linear_share, 1, rows is not None)
+        only = tl.program_id(1) + tl.zeros((1, 1), tl.int32)
+        write_rows(grad_linear, row, present, place, inside, only, upstream * value, 1, listed)
     if grad_values is not None:
-        part = tl.sum(grad * weights, 1)
+        part = tl.sum(grad * weights, 1, keep_dims=True)
         if grad_first is not None:
             part += upstream * tl.load(linear + row * LINEAR_STRIDE, present & leads, 0.0).to(SUM)
         parts = grad_values + entry * tl.num_programs(1) + tl.program_id(1)

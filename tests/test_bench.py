@@ -1,0 +1,60 @@
+"""That the benchmark runs and checks. No test depends on a timing."""
+
+import csv
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fastfm import ops
+from fastfm.bench.cases import FORWARD, PASSES, Case
+from fastfm.bench.measure import measure
+from fastfm.bench.suite import select_cases
+from fastfm.bench.timing import Rates
+from fastfm.cli import main
+from fastfm.environment import choose_device
+
+RATES = Rates(1e10, 1e10, 1e10)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_every_case_passes_its_check(dtype):
+    cases = select_cases(["frappe:32"], [], dtype, quick=False)
+    assert {case.subject for case in cases} == set(PASSES)
+    for case in cases:
+        result, *_ = measure(case, choose_device(None), RATES, 0, compile_stock=False)
+        assert min(result.ours, result.eager, result.floor, result.our_bytes) > 0
+
+
+def test_a_wrong_result_is_never_timed(monkeypatch):
+    monkeypatch.setattr(ops.cpu.kernels, "bi_interaction_forward", lambda x, out: out.zero_())
+    case = Case("bi_interaction", FORWARD, "frappe", 8)
+    with pytest.raises(RuntimeError, match="ours differs from the reference"):
+        next(measure(case, torch.device("cpu"), RATES, 0, compile_stock=False))
+
+
+def test_command_writes_a_table_and_csv(tmp_path):
+    # In a process of its own, since the benchmark changes malloc's settings.
+    options = ["--quick", "--only", "embedding_bag", "--workloads", "frappe:8", "--csv", "out.csv"]
+    command = [sys.executable, "-m", "fastfm", "bench", *options]
+    table = subprocess.check_output(command, cwd=tmp_path, text=True)
+    row, *_ = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
+    assert "embedding_bag" in table
+    assert (row["subject"], row["workload"], row["batch"]) == ("embedding_bag", "frappe", "8")
+    assert min(float(row[name]) for name in ("ours_us", "eager_us", "compiled_us")) > 0
+
+
+@pytest.mark.parametrize(
+    "option", ["--workloads=criteo", "--workloads=x:1", "--workloads=criteo:0", "--only=x"]
+)
+def test_bad_options_are_named(capsys, option):
+    assert main(["bench", option]) == 1
+    assert repr(option.split("=")[1]) in capsys.readouterr().err
+
+
+def test_info(capsys):
+    assert main(["info"]) == 0
+    out = capsys.readouterr().out
+    assert torch.__version__ in out
+    assert ops.cpu.ISA in out

@@ -1,0 +1,259 @@
+import copy
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import fastfm
+from fastfm.models import MODELS
+
+SIZES = [3, 1, 4]
+STARTS = torch.tensor([0, 3, 4])
+each_model = pytest.mark.parametrize("name", MODELS)
+
+
+def build(name, features=SIZES, **options):
+    model = MODELS[name](features, 4, **({"hidden": (5, 3)} if name == "nfm" else {}), **options)
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, std=0.7)
+    return model
+
+
+def field_ids(batch):
+    return torch.stack([torch.randint(size, (batch,)) for size in SIZES], 1)
+
+
+def field_bags(batch):
+    lengths = torch.randint(4, (batch * len(SIZES),))
+    sizes = torch.tensor(SIZES * batch, dtype=torch.int64).repeat_interleave(lengths)
+    ids = torch.randint(12, sizes.shape) % sizes
+    return ids, torch.randn(len(ids)), torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+
+
+def plain_logit(model, groups, mean=False, dense=()):
+    """One sample by the model's equation. Each group of (row, value) pools to one vector."""
+
+    def pooled(table):
+        zero = 0 * table.weight[0]
+        sums = [sum((value * table.weight[row] for row, value in g), zero) for g in groups]
+        return [x / max(1, len(g)) if mean else x for x, g in zip(sums, groups, strict=True)]
+
+    logit = model.bias + sum(pooled(model.linear))
+    if isinstance(model, fastfm.LR):
+        return logit[0]
+    products = (a * b for a, b in itertools.combinations(pooled(model.embedding), 2))
+    x = sum(products, 0 * model.embedding.weight[0])
+    if isinstance(model, fastfm.NFM):
+        x = torch.cat([x, *dense])
+        for layer in model.mlp.layers:
+            x = torch.relu(layer.linear.weight @ x + layer.linear.bias)
+        x = x if model.head is None else model.head.weight @ x
+    return logit[0] + x.sum()
+
+
+def assert_same_function(model, got, want):
+    want = torch.stack(want)
+    torch.testing.assert_close(got, want)
+    upstream = torch.randn_like(got)
+    ours, plain = (torch.autograd.grad(x, [*model.parameters()], upstream) for x in (got, want))
+    torch.testing.assert_close([gradient.to_dense() for gradient in ours], plain)
+
+
+def on(device, *tensors):
+    return [t.to(device, torch.float64 if t.is_floating_point() else None) for t in tensors]
+
+
+def entries(rows, values):
+    return list(zip(rows.tolist(), values.tolist(), strict=True))
+
+
+@each_model
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("global_ids", [False, True])
+def test_one_id_to_a_field(fused, name, sparse, global_ids):
+    model = build(name, sum(SIZES) if global_ids else SIZES, sparse=sparse)
+    model.to(fused.device, torch.float64)
+    ids, values = field_ids(5), torch.randn(5, 3)
+    got = model(*on(fused.device, ids + STARTS * global_ids, values))
+    samples = map(entries, ids + STARTS, values)
+    assert_same_function(model, got, [plain_logit(model, [[e] for e in s]) for s in samples])
+
+
+@each_model
+@pytest.mark.parametrize("pooling", ["mean", "sum"])
+@pytest.mark.parametrize("global_ids", [False, True])
+def test_several_ids_to_a_field(fused, name, pooling, global_ids):
+    model = build(name, sum(SIZES) if global_ids else SIZES, num_fields=3, pooling=pooling)
+    model.to(fused.device, torch.float64)
+    ids, values, offsets = field_bags(4)
+    rows = ids + STARTS.repeat(4).repeat_interleave(offsets.diff())
+    got = model(*on(fused.device, rows if global_ids else ids, values, offsets))
+    bags = [entries(rows[a:b], values[a:b]) for a, b in itertools.pairwise(offsets)]
+    want = [plain_logit(model, bags[b : b + 3], pooling == "mean") for b in range(0, 12, 3)]
+    assert_same_function(model, got, want)
+
+
+@each_model
+def test_no_fields(fused, name):
+    model = build(name, 8).to(fused.device, torch.float64)
+    ids, values, offsets = torch.randint(8, (7,)), torch.randn(7), torch.tensor([0, 4, 4, 5, 7])
+    got = model(*on(fused.device, ids, values, offsets))
+    samples = [entries(ids[a:b], values[a:b]) for a, b in itertools.pairwise(offsets)]
+    assert_same_function(model, got, [plain_logit(model, [[e] for e in s]) for s in samples])
+
+
+@pytest.mark.parametrize("head", ["linear", "sum"])
+def test_nfm_with_dense_inputs(fused, head):
+    model = build("nfm", dense_dim=2, head=head).to(fused.device, torch.float64)
+    ids, dense = on(fused.device, field_ids(4), torch.randn(4, 2))
+    samples = [[[(row, 1)] for row in rows] for rows in (ids.cpu() + STARTS).tolist()]
+    want = [plain_logit(model, s, dense=[d]) for s, d in zip(samples, dense, strict=True)]
+    assert_same_function(model, model(ids, dense=dense), want)
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_gradcheck_nfm_whole(kernel, ragged):
+    model = build("nfm", dense_dim=2, batch_norm=True, activation="tanh")
+    model.to(kernel.device, torch.float64)
+    inputs = field_bags(3) if ragged else (field_ids(3), torch.randn(3, 3))
+    dense, ids, values, *offsets = on(kernel.device, torch.randn(3, 2), *inputs)
+    names, parameters = zip(*model.named_parameters(), strict=True)
+
+    def logits(values, dense, *parameters):
+        state = dict(zip(names, parameters, strict=True))
+        return torch.func.functional_call(model, state, (ids, values, *offsets), {"dense": dense})
+
+    leaves = values.requires_grad_(), dense.requires_grad_(), *parameters
+    assert torch.autograd.gradcheck(logits, leaves, fast_mode=kernel.interpreted, nondet_tol=1e-12)
+
+
+@each_model
+@pytest.mark.parametrize("batch", [0, 1])
+def test_tiny_batches(name, batch):
+    model = build(name, **({"batch_norm": True} if name == "nfm" else {}))
+    for inputs in (field_ids(batch),), field_bags(batch):
+        logits = model(*inputs)
+        logits.sum().backward()
+        assert logits.shape == (batch,)
+    assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
+
+
+@each_model
+def test_copies_and_casts(name):
+    model, ids = build(name), field_ids(5)
+    with torch.inference_mode():
+        expected = model(ids)
+    model(ids).sum().backward()  # Nothing from inference mode may have stayed behind.
+    assert torch.equal(copy.deepcopy(model)(ids), expected)
+    assert torch.equal(pickle.loads(pickle.dumps(model))(ids), expected)
+    torch.testing.assert_close(model.double()(ids).float(), expected)
+    torch.testing.assert_close(model.half()(ids).float(), expected, atol=0.05, rtol=0.05)
+
+
+@each_model
+def test_meta_device_init(name):
+    original, ids = build(name), field_ids(5)
+    with torch.device("meta"):
+        model = build(name)
+    assert model(ids.to("meta")).shape == (5,)
+
+    model.to_empty(device="cpu")
+    model.apply(lambda module: getattr(module, "reset_parameters", lambda: None)())
+    assert model(ids).abs().max() < 1
+    model.load_state_dict(original.state_dict())
+    assert torch.equal(model(ids), original(ids))
+
+
+@each_model
+def test_tables_are_embedding_children(name):
+    model = build(name, sparse=True)
+    model(field_ids(5)).sum().backward()
+    children = [child for child in model.children() if isinstance(child, nn.Embedding)]
+    sparse = [parameter for parameter in model.parameters() if parameter.grad.is_sparse]
+    assert [*map(id, model.tables())] == [id(c.weight) for c in children] == [*map(id, sparse)]
+    assert all(child.sparse for child in children)
+
+
+@each_model
+def test_autocast(fused, name):
+    model, ids = build(name, sparse=True).to(fused.device), field_ids(5).to(fused.device)
+    with torch.autocast(fused.device, torch.bfloat16):
+        logits = model(ids)
+    logits.sum().backward()
+    torch.testing.assert_close(logits, model(ids), atol=0.1, rtol=0.05)
+    assert all(table.grad.dtype == torch.float32 for table in model.tables())
+
+
+@each_model
+@pytest.mark.parametrize(
+    "make_inputs", [lambda b: (field_ids(b),), field_bags], ids=["one", "bags"]
+)
+def test_compiles_once_for_any_batch(fused, name, make_inputs):
+    torch.compiler.reset()
+    model = build(name).to(fused.device, torch.float64)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    for batch, stance in (7, "default"), (2, "fail_on_recompile"), (30, "fail_on_recompile"):
+        inputs = on(fused.device, *make_inputs(batch))
+        with torch.compiler.set_stance(stance):
+            got = compiled(*inputs)
+        assert_same_function(model, got, list(model(*inputs)))
+
+
+@each_model
+def test_exports_with_a_free_batch_size(name):
+    model, ids = build(name).eval(), field_ids(9)
+    shapes = ({0: torch.export.Dim("batch")},)
+    exported = torch.export.export(model, (field_ids(5),), dynamic_shapes=shapes).module()
+    torch.testing.assert_close(exported(ids), model(ids))
+    with pytest.raises(IndexError):
+        exported(torch.tensor([[3, 0, 0]] * 2))
+
+
+@pytest.mark.parametrize(
+    "features", [np.array(SIZES), torch.tensor(SIZES), np.int64(8), torch.tensor(8)], ids=repr
+)
+def test_features_from_numpy_or_torch(features):
+    assert fastfm.FM(features).embedding.weight.shape == (8, 16)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"features": []}, "features"),
+        ({"features": [3, 0]}, "features"),
+        ({"features": [3.5]}, "features"),
+        ({"dim": 0}, "dim"),
+        ({"num_fields": 2}, "num_fields"),
+        ({"pooling": "max"}, "pooling"),
+        ({"head": "mean"}, "head"),
+        ({"hidden": 64}, "hidden"),
+        ({"hidden": [0]}, "hidden"),
+        ({"activation": "swish"}, "activation"),
+        ({"dropout": 2}, "dropout"),
+        ({"dense_dim": -1}, "dense_dim"),
+    ],
+)
+def test_bad_options_are_named(options, cause):
+    with pytest.raises((ValueError, TypeError), match=cause):
+        fastfm.NFM(**{"features": SIZES, **options})
+
+
+@each_model
+def test_bad_input_is_named(name):
+    model, ids = build(name), field_ids(2)
+    with pytest.raises(IndexError, match="id 1 in field 1"):
+        model(torch.tensor([[0, 1, 0]]))
+    with pytest.raises(ValueError, match=r"ids must have shape \[B, 3\]"):
+        model(ids[:, :2])
+    with pytest.raises(ValueError, match=r"offsets must have shape \[B \* 3 \+ 1\]"):
+        model(ids.flatten(), None, torch.tensor([0, 3, 6]))
+    with pytest.raises(ValueError, match="dense"):
+        model(ids, dense=torch.ones(2, 1))
+
+
+def test_missing_dense_input_is_named():
+    with pytest.raises(ValueError, match="dense is missing"):
+        build("nfm", dense_dim=2)(field_ids(2))

@@ -1,0 +1,128 @@
+"""The trainer, mostly through the command line."""
+
+import json
+import os
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+import fastfm
+from fastfm.cli import main
+from fastfm.data.synthetic import FIELD_SIZES, synthetic_clicks
+from fastfm.training.loop import Settings, evaluate, fit
+from fastfm.training.tasks import Binary
+
+
+@pytest.fixture
+def train(capsys):
+    def run(*arguments):
+        assert main(["train", "--json", *map(str, arguments)]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.fixture
+def refusal(capsys):
+    def run(*arguments):
+        assert main(["train", *map(str, arguments)]) == 1
+        out, err = capsys.readouterr()
+        assert not out
+        return err.splitlines()[-1]
+
+    return run
+
+
+def write_rows(path, label_of, rows=600):
+    """Whether two features match decides the label. Rows also hold a raw count, or none."""
+    rng = random.Random(0)
+    lines = []
+    for _ in range(rows):
+        a, b = rng.randrange(2), rng.randrange(2)
+        count = f" 5:{rng.randrange(10**9)}" * rng.randrange(2)
+        lines.append(f"{label_of(a == b)} {10**15 + b}:1 {a}:1{count}\n")
+    path.write_text("".join(lines))
+    return path
+
+
+def test_only_interactions_explain_the_synthetic_log(train):
+    auc = {m: train("--model", m, "--epochs", 5)["test"]["auc"] for m in ("lr", "fm", "nfm")}
+    assert min(auc["fm"], auc["nfm"]) > auc["lr"] + 0.15 > 0.75
+
+
+def test_label_spellings_give_one_model(train, tmp_path):
+    first, *others = (
+        train(write_rows(tmp_path / "rows", labels.__getitem__), "--epochs", 3, "--device", "cpu")
+        for labels in [(0, 1), (-1, 1), (1, 2)]
+    )
+    assert set(first) == {"valid", "test", "samples_per_second"}
+    assert set(first["valid"]) == {"auc", "logloss"}
+    assert first["test"]["auc"] > 0.99
+    assert all(other["test"] == first["test"] for other in others)
+
+
+def test_regression_reports_rmse_in_the_labels_units(train, tmp_path):
+    noise = random.Random(1)
+    rows = write_rows(tmp_path / "rows", lambda same: 1e6 + 1000 * same + noise.gauss(0, 50))
+    assert train(rows, "--model", "fm")["test"] == {"rmse": pytest.approx(50, rel=0.25)}
+
+
+def test_task_can_be_forced(train, tmp_path):
+    result = train(write_rows(tmp_path / "rows", int), "--task", "regression", "--epochs", 1)
+    assert set(result["test"]) == {"rmse"}
+
+
+def test_given_files_are_used_whole(capsys, tmp_path):
+    rows, other = write_rows(tmp_path / "a", int, 97), write_rows(tmp_path / "b", int, 50)
+    # 97 rows leave a last batch of one, for batch norm.
+    options = ["train", str(rows), "--epochs", "1", "--batch-size", "32", "--json"]
+    assert main([*options, "--valid", str(other)]) == 0
+    out, err = capsys.readouterr()
+    assert "97 training, 50 validation rows" in err
+    assert json.loads(out)["test"] is None
+    assert main([*options, "--test", str(other)]) == 0
+    assert "87 training, 10 validation, 50 test rows" in capsys.readouterr().err
+
+
+def test_stops_early_and_keeps_the_best_epoch():
+    generator = torch.Generator().manual_seed(0)
+    samples = synthetic_clicks(3000)
+    task = Binary(samples.labels)
+    rows, valid = replace(samples, labels=samples.labels.float()).split(0.3, generator)
+    model = fastfm.FM(sum(FIELD_SIZES))
+    result = fit(model, task, rows, valid, Settings(lr=0.05), generator)
+    assert result.best_epoch < len(result.history) < 20
+    assert result.valid == max(result.history, key=task.merit) == evaluate(model, task, valid)
+
+
+def test_bad_input_gets_one_line(refusal, tmp_path):
+    rows = write_rows(tmp_path / "rows", int)
+    ones = write_rows(tmp_path / "ones", lambda _: 1)
+    sevens = write_rows(tmp_path / "sevens", lambda same: 7 * same)
+    assert "No such file" in refusal(tmp_path / "missing")
+    assert "directory" in refusal(tmp_path)
+    assert "too few rows" in refusal(write_rows(tmp_path / "one", int, 1))
+    assert "nothing to learn" in refusal(ones)
+    assert "AUC needs both labels" in refusal(rows, "--valid", ones)
+    assert "test rows have the label 7" in refusal(rows, "--test", sevens)
+    assert "need a training file" in refusal("--valid", rows)
+    assert "no device 'tpu'" in refusal(rows, "--device", "tpu")
+    assert "diverged" in refusal(rows, "--model", "fm", "--lr", 1e30)
+
+
+@pytest.mark.parametrize("option", ["--dim=0", "--epochs=0", "--lr=nan", "--l2=-1", "--model=x"])
+def test_bad_options_are_named(capsys, option):
+    with pytest.raises(SystemExit):
+        main(["train", option])
+    assert f"argument {option.split('=')[0]}" in capsys.readouterr().err
+
+
+@pytest.mark.skipif("FASTFM_DATA" not in os.environ, reason="FASTFM_DATA names no data folder")
+@pytest.mark.parametrize(("model", "auc"), [("nfm", 0.978), ("fm", 0.97), ("lr", 0.93)])
+def test_frappe(train, model, auc):
+    folder = Path(os.environ["FASTFM_DATA"], "frappe")
+    rows, valid, test = (folder / f"{n}.libfm.xz" for n in ("train-rebuilt", "validation", "test"))
+    assert train(rows, "--valid", valid, "--test", test, "--model", model)["test"]["auc"] >= auc
