@@ -1,6 +1,7 @@
 # Every target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
 CPP := $(wildcard csrc/*.cpp csrc/*.h)
 INSTALLED := .venv/.installed
 BUILT := .venv/.built
@@ -12,7 +13,7 @@ demo: $(BUILT)
 	$(BIN)/fastfm bench --quick
 
 test: lint $(BUILT)
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(PYTEST)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -27,11 +28,11 @@ format: $(INSTALLED)
 
 # The C++ tests under AddressSanitizer and UBSan, on a copy of the package. Needs GCC on Linux.
 # Python is not built with them, so their runtime is preloaded, and it frees little at exit.
+SANITIZED = LD_PRELOAD="$(foreach l,asan stdc++,$(shell $(CXX) -print-file-name=lib$(l).so))" \
+	ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitize/lib
 sanitize: $(INSTALLED)
-	FASTFM_SANITIZE=1 $(BIN)/python setup.py -q build --build-base build/sanitize --build-lib build/sanitize/lib
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONPATH=build/sanitize/lib \
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --capture=sys tests/ops -k "cpp and not compile and not fork"
+	FASTFM_SANITIZE=1 $(BIN)/python setup.py -q build -b build/sanitize --build-lib build/sanitize/lib
+	$(SANITIZED) $(PYTEST) --capture=sys tests/ops -k "cpp and not compile"
 
 check-install: $(INSTALLED)
 	$(BIN)/pytest -q -m install

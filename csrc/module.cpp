@@ -2,6 +2,7 @@
 // shapes, dtypes and devices, and made contiguous whatever is read here without a stride.
 #include "bi_interaction.h"
 #include "lookup.h"
+#include "memory.h"
 #include "tensor.h"
 #include "threads.h"
 
@@ -98,6 +99,8 @@ PYBIND11_MODULE(FASTFM_MODULE, m) {
   Tensor::bind_to_torch();
   m.def("supported_isas", supported_isas);
   m.def("use_torch_threads", use_torch_threads);
+  m.def("prefer_huge_pages",
+        [](handle tensor, int64_t bytes) { prefer_huge_pages(data(tensor), bytes); });
 
   m.def("bi_interaction_forward", [](handle x, handle out) {
     without_gil(bi_interaction_forward, read_fields(Tensor(x)), data(out));

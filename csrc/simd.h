@@ -37,9 +37,40 @@ FASTFM_INLINE inline To read_as(const void* source) {
   return result;
 }
 
+// GCC 12 converts between widths half a vector at a time, so x86 gets its single instructions.
+template <int Lanes>
+FASTFM_INLINE inline Vec<uint32_t, Lanes> to_words(Vec<uint16_t, Lanes> halves) {
+  using Words = Vec<uint32_t, Lanes>;
+#if defined(__AVX512F__)
+  if constexpr (Lanes == 16) return (Words)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)halves);
+#endif
+#if defined(__AVX2__)
+  if constexpr (Lanes == 8) return (Words)_mm256_cvtepu16_epi32((__m128i)halves);
+  if constexpr (Lanes == 4) return (Words)_mm_cvtepu16_epi32(_mm_loadu_si64(&halves));
+#endif
+  return __builtin_convertvector(halves, Words);
+}
+
+// Each word must be below 2^16.
+template <int Lanes>
+FASTFM_INLINE inline Vec<uint16_t, Lanes> to_halves(Vec<uint32_t, Lanes> words) {
+  using Halves = Vec<uint16_t, Lanes>;
+#if defined(__AVX512F__)
+  if constexpr (Lanes == 16) return (Halves)_mm512_maskz_cvtepi32_epi16(0xffff, (__m512i)words);
+#endif
+#if defined(__AVX2__)
+  if constexpr (Lanes == 8) {
+    const __m256i both = (__m256i)words;
+    return (Halves)_mm_packus_epi32(_mm256_castsi256_si128(both),
+                                    _mm256_extracti128_si256(both, 1));
+  }
+#endif
+  return __builtin_convertvector(words, Halves);
+}
+
 template <int Lanes>
 FASTFM_INLINE inline Vec<float, Lanes> widen(Vec<uint16_t, Lanes> bits, BFloat16) {
-  return (Vec<float, Lanes>)(__builtin_convertvector(bits, Vec<uint32_t, Lanes>) << 16);
+  return (Vec<float, Lanes>)(to_words<Lanes>(bits) << 16);
 }
 
 template <int Lanes>
@@ -47,7 +78,7 @@ FASTFM_INLINE inline Vec<uint16_t, Lanes> narrow(Vec<float, Lanes> x, BFloat16) 
   using Bits = Vec<uint32_t, Lanes>;
   const Bits bits = (Bits)x;
   const Bits nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-  return __builtin_convertvector(x != x ? Bits{} + 0x7fc0 : nearest_even, Vec<uint16_t, Lanes>);
+  return to_halves<Lanes>(x != x ? Bits{} + 0x7fc0 : nearest_even);
 }
 
 template <int Lanes>
@@ -59,9 +90,14 @@ FASTFM_INLINE inline Vec<float, Lanes> widen(Vec<uint16_t, Lanes> half, Float16)
 #endif
 #if defined(__F16C__)
   if constexpr (Lanes == 8) return (Floats)_mm256_cvtph_ps((__m128i)half);
-  if constexpr (Lanes == 4) return (Floats)_mm_cvtph_ps(_mm_cvtsi64_si128(read_as<int64_t>(&half)));
+  if constexpr (Lanes <= 4) {
+    int64_t padded = 0;
+    std::memcpy(&padded, &half, sizeof half);
+    const __m128 floats = _mm_cvtph_ps(_mm_cvtsi64_si128(padded));
+    return read_as<Floats>(&floats);
+  }
 #endif
-  const Bits bits = __builtin_convertvector(half, Bits);
+  const Bits bits = to_words<Lanes>(half);
   const Bits size = bits & 0x7fff;
   const Bits normal = (size << 13) + ((127 - 15) << 23);
   // In 0.5, the last bit is worth 2^-24, as it is in a subnormal half.
@@ -72,7 +108,7 @@ FASTFM_INLINE inline Vec<float, Lanes> widen(Vec<uint16_t, Lanes> half, Float16)
 
 template <int Lanes>
 FASTFM_INLINE inline Vec<uint16_t, Lanes> narrow(Vec<float, Lanes> x, Float16) {
-  using Halves = Vec<uint16_t, Lanes>;
+  using Halves [[maybe_unused]] = Vec<uint16_t, Lanes>;
   using Bits = Vec<uint32_t, Lanes>;
 #if defined(__AVX512F__)
   if constexpr (Lanes == 16)
@@ -91,7 +127,7 @@ FASTFM_INLINE inline Vec<uint16_t, Lanes> narrow(Vec<float, Lanes> x, Float16) {
   const Bits finite = size < ((127 - 14) << 23) ? subnormal : normal;
   const Bits overflow = x != x ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
   const Bits half = size >= ((127 + 16) << 23) ? overflow : finite;
-  return __builtin_convertvector(half | (((Bits)x >> 16) & 0x8000), Halves);
+  return to_halves<Lanes>(half | (((Bits)x >> 16) & 0x8000));
 }
 
 template <int Lanes, class T>

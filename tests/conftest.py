@@ -15,6 +15,9 @@ if not HAS_CUDA:
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
+if "libasan" in os.environ.get("LD_PRELOAD", ""):
+    assert "sanitize" in cpu.kernels.__file__, "these tests must import the sanitized build"
+
 CPP = [f"cpp-{isa}" for isa in cpu.SUPPORTED_ISAS]
 TRITON = ["triton-cuda" if HAS_CUDA else "triton-interpreter"] if find_spec("triton") else []
 
@@ -44,7 +47,8 @@ class Recorded:
         self.module, self.launches = module, launches
 
     def __getattr__(self, name):
-        self.launches.append(name)
+        if name.endswith(("forward", "backward")):
+            self.launches.append(name)
         return getattr(self.module, name)
 
 

@@ -26,6 +26,7 @@ class Result:
     eager: float | None
     compiled: float | None
     floor: float
+    zeroing: float  # The part of the floor that clears dense gradients.
     our_bytes: int
     stock_bytes: int
 
@@ -67,13 +68,13 @@ def measure(
         }
 
     work = setup.work
-    floor = work.moved_bytes / rates.copied_bytes + work.zeroed_bytes / rates.zeroed_bytes
-    floor += work.flops / rates.flops
+    zeroing = 1e6 * work.zeroed_bytes / rates.zeroed_bytes
+    floor = zeroing + 1e6 * (work.moved_bytes / rates.copied_bytes + work.flops / rates.flops)
     our_bytes = peaks.pop("ours")
     for launch, totals in times.items():
         each = {name: total / BATCHES * 1e6 for name, total in totals.items()}
         calls = each["ours"], each.get("eager"), each.get("compiled")
-        yield Result(case, launch, *calls, floor * 1e6, our_bytes, min(peaks.values()))
+        yield Result(case, launch, *calls, floor, zeroing, our_bytes, min(peaks.values()))
 
 
 def _step(

@@ -41,6 +41,7 @@ def csv_row(result: Result, hardware: str) -> dict[str, object]:
         "compiled_us": result.compiled,
         "speedup": result.speedup,
         "floor_us": result.floor,
+        "zeroing_us": result.zeroing,
         "share_of_floor": result.floor / result.ours,
     }
     return {

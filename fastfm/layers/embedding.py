@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from fastfm import ops
 from fastfm.layers.features import Features, FieldLayout, positive
+from fastfm.ops.cpu import prefer_huge_pages
 
 
 class FieldEmbedding(nn.Embedding):
@@ -33,6 +34,7 @@ class FieldEmbedding(nn.Embedding):
         super().__init__(self.layout.rows, positive("dim", dim), sparse=sparse)
 
     def reset_parameters(self) -> None:
+        prefer_huge_pages(self.weight)
         # Small, since a pair sum grows with the square of the scale and of the number of fields.
         nn.init.normal_(self.weight, std=self.init_std)
 

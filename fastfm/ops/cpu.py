@@ -7,6 +7,8 @@ from types import ModuleType
 
 import torch
 
+from fastfm.tracing import is_watched
+
 SUPPORTED_ISAS: list[str] = import_module("fastfm._cpu_baseline").supported_isas()
 
 
@@ -23,3 +25,9 @@ def load(isa: str) -> ModuleType:
 
 ISA = os.environ.get("FASTFM_ISA", "").lower() or SUPPORTED_ISAS[0]
 kernels = load(ISA)
+
+
+def prefer_huge_pages(table: torch.Tensor) -> None:
+    """Call before first writing to a table. Lookups in a large one wait mostly on page walks."""
+    if table.is_cpu and not is_watched(table) and table.is_contiguous():
+        kernels.prefer_huge_pages(table, table.nbytes)
