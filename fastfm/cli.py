@@ -42,7 +42,9 @@ def _train(options: argparse.Namespace) -> None:
     recipe = RECIPES[options.model]
     chosen = {name: getattr(options, name) for name in ("epochs", "batch_size", "lr", "l2")}
     given = {name: value for name, value in chosen.items() if value is not None}
-    recipe = replace(recipe, dim=options.dim, settings=replace(recipe.settings, **given))
+    recipe = replace(
+        recipe, dim=options.dim or recipe.dim, settings=replace(recipe.settings, **given)
+    )
     outcome = train_and_test(
         options.file,
         options.valid,
@@ -92,7 +94,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--valid", type=Path, metavar="FILE", help="rows that decide when to stop")
     add("--test", type=Path, metavar="FILE", help="rows to score once, at the end")
     add("--task", choices=TASKS, type=str.lower, help="(default: binary if there are two labels)")
-    add("--dim", type=_number(int, 1, MAX_DIM), default=16, help="embedding size (default: 16)")
+    add("--dim", type=_number(int, 1, MAX_DIM), help="embedding size (default: 16)")
     add("--epochs", type=_number(int, 1), help="the most passes over the data")
     add("--batch-size", type=_number(int, 1), help="(default: by the number of rows)")
     add("--lr", type=_number(float, 1e-12), help="Adam's first learning rate")

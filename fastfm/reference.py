@@ -142,7 +142,8 @@ def _terms(
 ) -> Tensor:
     """[..., K], in float32 or wider: values * table[rows], and zeros at padding."""
     # A 16-bit table would sum its gradient in 16 bits.
-    source = _widen(table) if table.requires_grad and torch.is_grad_enabled() else table
+    tracked = table.requires_grad and (torch.is_grad_enabled() or is_tracing())
+    source = _widen(table) if tracked else table
     terms = _widen(functional.embedding(rows, source, padding_idx, sparse=sparse))
     scale = None if values is None else values.to(terms.dtype).unsqueeze(-1)
     if padding_idx is not None:

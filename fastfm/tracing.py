@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 from torch.jit._trace import is_tracing
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -11,7 +11,8 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 def is_exported() -> bool:
     """Whether the call is being written into a graph that must run without fastfm."""
-    return is_exporting() or is_tracing()
+    # Not is_exporting(), which torch 2.10 takes to be true under torch.compile as well.
+    return torch.compiler._is_exporting_flag or is_tracing()
 
 
 def is_watched(tensor: Tensor) -> bool:

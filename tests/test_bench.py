@@ -1,6 +1,7 @@
 """That the benchmark runs and checks. No test depends on a timing."""
 
 import csv
+import os
 import subprocess
 import sys
 
@@ -51,6 +52,14 @@ def test_command_writes_a_table_and_csv(tmp_path):
 def test_bad_options_are_named(capsys, option):
     assert main(["bench", option]) == 1
     assert repr(option.split("=")[1]) in capsys.readouterr().err
+
+
+def test_a_missing_compiler_is_named(tmp_path):
+    environment = {**os.environ, "CXX": "/nonexistent", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "fastfm", "bench", "--device", "cpu"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "add --no-compile" in result.stderr.splitlines()[-1]
 
 
 def test_info(capsys):

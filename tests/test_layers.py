@@ -61,6 +61,14 @@ def test_embedding_bag_matches_torchs(options, ragged):
     assert (got.grad_fn.name() == "LookupBackward") == is_fused
 
 
+def test_field_embedding_from_pretrained_and_with_padding():
+    rows = torch.tensor([[1.0], [3.0], [5.0]])
+    layer = layers.FieldEmbedding.from_pretrained(rows, features=[1, 2])
+    layer.padding_idx = 0
+    assert layer(torch.tensor([[0, 1]])).tolist() == [[[0], [5]]]
+    assert not layer.weight.requires_grad
+
+
 def test_embedding_bag_from_pretrained():
     layer = layers.EmbeddingBag.from_pretrained(torch.tensor([[1.0], [3.0]]))
     assert layer(torch.tensor([[0, 1]])).item() == 2

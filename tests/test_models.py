@@ -1,4 +1,5 @@
 import copy
+import io
 import itertools
 import pickle
 
@@ -153,6 +154,24 @@ def test_copies_and_casts(name):
     torch.testing.assert_close(model.half()(ids).float(), expected, atol=0.05, rtol=0.05)
 
 
+def test_a_pickle_holds_nothing_from_a_device_that_the_model_has_left():
+    model = build("fm")
+    model(field_ids(2))
+    saved = io.BytesIO()
+    torch.save(model.to("meta"), saved)
+    saved.seek(0)
+    devices = []
+    torch.load(saved, lambda storage, device: devices.append(device), weights_only=False)
+    assert "cpu" not in devices
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@each_model
+def test_jit_trace(name):
+    model, ids = build(name), field_ids(9)
+    torch.testing.assert_close(torch.jit.trace(model, field_ids(2))(ids), model(ids))
+
+
 @each_model
 def test_meta_device_init(name):
     original, ids = build(name), field_ids(5)
@@ -213,9 +232,9 @@ def test_exports_with_a_free_batch_size(name):
 
 
 @pytest.mark.parametrize(
-    "features", [np.array(SIZES), torch.tensor(SIZES), np.int64(8), torch.tensor(8)], ids=repr
+    "features", [np.array(SIZES), torch.tensor(SIZES), np.int64(8), torch.tensor(8), iter(SIZES)]
 )
-def test_features_from_numpy_or_torch(features):
+def test_other_spellings_of_features(features):
     assert fastfm.FM(features).embedding.weight.shape == (8, 16)
 
 
@@ -233,7 +252,10 @@ def test_features_from_numpy_or_torch(features):
         ({"hidden": [0]}, "hidden"),
         ({"activation": "swish"}, "activation"),
         ({"dropout": 2}, "dropout"),
-        ({"dense_dim": -1}, "dense_dim"),
+        ({"dense_dim": 1.5}, "dense_dim"),
+        ({"pool_dropout": [0.1]}, "pool_dropout"),
+        ({"activation": nn.ReLU()}, "activation"),
+        ({"activation": torch.relu}, "activation"),
     ],
 )
 def test_bad_options_are_named(options, cause):

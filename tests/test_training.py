@@ -81,10 +81,10 @@ def test_given_files_are_used_whole(capsys, tmp_path):
     options = ["train", str(rows), "--epochs", "1", "--batch-size", "32", "--json"]
     assert main([*options, "--valid", str(other)]) == 0
     out, err = capsys.readouterr()
-    assert "97 training, 50 validation rows" in err
+    assert "97 training rows\n50 validation rows\n" in err
     assert json.loads(out)["test"] is None
     assert main([*options, "--test", str(other)]) == 0
-    assert "87 training, 10 validation, 50 test rows" in capsys.readouterr().err
+    assert "87 training rows\n10 validation rows\n50 test rows\n" in capsys.readouterr().err
 
 
 def test_stops_early_and_keeps_the_best_epoch():
@@ -108,6 +108,10 @@ def test_bad_input_gets_one_line(refusal, tmp_path):
     assert "nothing to learn" in refusal(ones)
     assert "AUC needs both labels" in refusal(rows, "--valid", ones)
     assert "test rows have the label 7" in refusal(rows, "--test", sevens)
+    (tmp_path / "mixed").write_text("-1 1:1\n0 1:1\n1 2:1\n" * 20)
+    assert "labels are -1, 0 and 1" in refusal(tmp_path / "mixed")
+    (tmp_path / "other").write_text("0 77:1\n1 78:1\n")
+    assert "test rows share no feature" in refusal(rows, "--test", tmp_path / "other")
     assert "need a training file" in refusal("--valid", rows)
     assert "no device 'tpu'" in refusal(rows, "--device", "tpu")
     assert "diverged" in refusal(rows, "--model", "fm", "--lr", 1e30)

@@ -60,15 +60,15 @@ class Setup:
 def set_up(case: Case, device: torch.device) -> Setup:
     torch.manual_seed(0)
     build = _set_up_interaction if case.subject == "bi_interaction" else _set_up_lookup
-    with device:
-        return build(case, getattr(torch, case.dtype))
+    return build(case, device, getattr(torch, case.dtype))
 
 
-def _set_up_interaction(case: Case, dtype: torch.dtype) -> Setup:
+def _set_up_interaction(case: Case, device: torch.device, dtype: torch.dtype) -> Setup:
     workload = WORKLOADS[case.workload]
     shape = case.batch, len(workload.field_sizes), workload.dim
     batches: list[tuple[Tensor, ...]] = [
-        (torch.randn(shape, dtype=dtype, requires_grad=True),) for _ in range(BATCHES)
+        (torch.randn(shape, device=device, dtype=dtype, requires_grad=True),)
+        for _ in range(BATCHES)
     ]
     x = batches[0][0]
     one_way = x.nbytes + x[:, 0].nbytes
@@ -76,19 +76,16 @@ def _set_up_interaction(case: Case, dtype: torch.dtype) -> Setup:
     return Setup(ops.bi_interaction, stock.bi_interaction, batches, [], Work(moved))
 
 
-def _set_up_lookup(case: Case, dtype: torch.dtype) -> Setup:
+def _set_up_lookup(case: Case, device: torch.device, dtype: torch.dtype) -> Setup:
     workload = WORKLOADS[case.workload]
-    device = torch.get_default_device()
-    with torch.device("cpu"):
-        drawn = [workload.batch(case.batch, seed) for seed in range(BATCHES)]
-    batches: list[tuple[Tensor, ...]] = [
-        (ids.to(device), values.to(device, dtype)) for ids, values, _ in drawn
-    ]
+    drawn = (workload.batch(case.batch, seed, device) for seed in range(BATCHES))
+    batches: list[tuple[Tensor, ...]] = [(ids, values.to(dtype)) for ids, values, _ in drawn]
     ours: Callable[..., Any]
     theirs: Callable[..., Any]
     multiplies = 0
     if case.subject in MODELS:
-        model = MODELS[case.subject](workload.rows, workload.dim, sparse=case.sparse).to(dtype)
+        model = MODELS[case.subject](workload.rows, workload.dim, sparse=case.sparse)
+        model.to(device, dtype)
         tables: list[Tensor] = [*model.tables()]
         parameters: list[Tensor] = [*model.parameters()]
         ours, theirs = model, partial(stock.logits, model)
@@ -96,7 +93,8 @@ def _set_up_lookup(case: Case, dtype: torch.dtype) -> Setup:
     else:
         widths = [workload.dim, 1] if case.subject == "lookup_bi_interaction" else [workload.dim]
         parameters = tables = [
-            nn.Parameter(torch.empty(workload.rows, width, dtype=dtype)) for width in widths
+            nn.Parameter(torch.empty(workload.rows, width, device=device, dtype=dtype))
+            for width in widths
         ]
         ours, theirs = (_over(getattr(s, case.subject), tables, case.sparse) for s in (ops, stock))
     for table in tables:

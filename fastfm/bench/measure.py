@@ -57,7 +57,8 @@ def measure(
             steps = {name: _with_update(step, setup, optimizer) for name, step in steps.items()}
         runs = {name: partial(_each_batch, step, setup) for name, step in steps.items()}
         times = {"eager": timing.median_seconds(runs, device, seconds)}
-        if device.type == "cuda":
+        # Coalescing a sparse gradient waits for the GPU, in a way that as_cuda_graph cannot see.
+        if device.type == "cuda" and case.mode != ADAGRAD:
             captured = {name: timing.as_cuda_graph(run) for name, run in runs.items()}
             graphs = {name: graph for name, graph in captured.items() if graph is not None}
             if "ours" in graphs:

@@ -45,6 +45,14 @@ def _parse_shape(shape: str) -> tuple[str, int]:
     return name, int(batch)
 
 
+def _check_compiler(device: torch.device) -> None:
+    try:
+        torch.compile(torch.neg)(torch.ones(2, device=device))
+    except RuntimeError as error:
+        cause = str(error).splitlines()[0]
+        raise OSError(f"torch.compile cannot run here, so add --no-compile: {cause}") from error
+
+
 def run_suite(
     cases: Sequence[Case],
     device: torch.device,
@@ -54,6 +62,8 @@ def run_suite(
     csv_file: TextIO | None,
 ) -> None:
     """Prints the table. Each case is timed for about `seconds`."""
+    if compile_stock:
+        _check_compiler(device)
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
     timing.keep_freed_memory()

@@ -16,6 +16,7 @@ CHUNK_CHARACTERS = 1 << 24
 _NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
 _LABEL = rf"^{_NUMBER}$"
 _PAIR = rf"^\d{{1,19}}:{_NUMBER}$"
+_NOT_A_LABEL = "is not a numeric label; a libSVM row looks like `1 3:1 17:0.5`"
 
 
 def read_libsvm(path: Path) -> Samples:
@@ -62,7 +63,7 @@ def _parse(lines: Any, path: Path, lines_before: int) -> tuple[Any, ...]:
             text = texts[bad[0]].as_py()
             raise ValueError(f"{path}, line {line_numbers[row]}: {text[:40]!r} {problem(text)}")
 
-    require(pc.match_substring_regex(labels, _LABEL), labels, _why_no_label)
+    require(pc.match_substring_regex(labels, _LABEL), labels, lambda _: _NOT_A_LABEL)
     require(pc.match_substring_regex(pairs, _PAIR), pairs, _why_no_pair)
     halves = pc.split_pattern(pairs, ":")
     ids = pc.list_element(halves, 0).cast(pa.uint64()).to_numpy()
@@ -72,10 +73,6 @@ def _parse(lines: Any, path: Path, lines_before: int) -> tuple[Any, ...]:
     require(np.isfinite(values), pairs, lambda _: "is too large")
     # Ids are only names, so those past 2^63 may wrap.
     return targets, lengths, ids.view(np.int64), values
-
-
-def _why_no_label(text: str) -> str:
-    return "is not a numeric label; a libSVM row looks like `1 3:1 17:0.5`"
 
 
 def _why_no_pair(text: str) -> str:

@@ -28,6 +28,12 @@ class Vocabulary:
     def __len__(self) -> int:
         return len(self.ids)
 
+    def unseen_share(self, samples: Samples) -> float:
+        """The share of the samples' ids that training never saw."""
+        return float(torch.isin(samples.ids, self.ids, invert=True).sum()) / max(
+            1, samples.ids.numel()
+        )
+
     def encode(self, samples: Samples) -> Samples:
         """Rows and float32 values: [B, F] if all samples are equally long, which is faster."""
         rows = torch.searchsorted(self.ids, samples.ids).clamp_(max=len(self) - 1)

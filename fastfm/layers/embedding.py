@@ -1,10 +1,13 @@
 """Embedding tables over the fused lookups."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from fastfm import ops
-from fastfm.layers.features import Features, FieldLayout, positive
+from fastfm.layers.features import Features, FieldLayout, whole
+from fastfm.ops.checks import wrong_shape
 from fastfm.ops.cpu import prefer_huge_pages
 
 
@@ -31,26 +34,41 @@ class FieldEmbedding(nn.Embedding):
         self.layout = FieldLayout(features, num_fields)
         self.pooling = pooling
         self.init_std = init_std
-        super().__init__(self.layout.rows, positive("dim", dim), sparse=sparse)
+        super().__init__(self.layout.rows, whole("dim", dim), sparse=sparse)
 
     def reset_parameters(self) -> None:
         prefer_huge_pages(self.weight)
         # Small, since a pair sum grows with the square of the scale and of the number of fields.
         nn.init.normal_(self.weight, std=self.init_std)
 
+    @classmethod
+    def from_pretrained(  # type: ignore[override]
+        cls, embeddings: Tensor, freeze: bool = True, **options: Any
+    ) -> "FieldEmbedding":
+        """A layer over these rows. `options` are the constructor's; ids are global by default."""
+        rows, dim = embeddings.shape
+        with torch.device("meta"):
+            layer = cls(**{"features": rows, "dim": dim, **options})
+        if layer.weight.shape != embeddings.shape:
+            raise wrong_shape("embeddings", embeddings, str(list(layer.weight.shape)))
+        layer.weight = nn.Parameter(embeddings, requires_grad=not freeze)
+        return layer
+
+    def lookup_options(self, ids: Tensor, offsets: Tensor | None) -> dict[str, Any]:
+        """The keywords with which an op looks these ids up, once their shapes fit the fields."""
+        self.layout.check(ids, offsets)
+        starts = self.layout.field_starts(self.weight)
+        return {"padding_idx": self.padding_idx, "field_starts": starts, "sparse": self.sparse}
+
     def forward(
         self, ids: Tensor, values: Tensor | None = None, offsets: Tensor | None = None
     ) -> Tensor:
-        weight, fields = self.weight, self.layout.num_fields
-        self.layout.check(ids, offsets)
-        starts = self.layout.field_starts(weight)
+        options, fields = self.lookup_options(ids, offsets), self.layout.num_fields
         if offsets is None:
-            return ops.embedding(ids, weight, values, field_starts=starts, sparse=self.sparse)
+            return ops.embedding(ids, self.weight, values, **options)
         if fields is None:
             raise ValueError("offsets need fields: give num_fields, or features as field sizes")
-        pooled = ops.embedding_bag(
-            ids, weight, values, offsets, mode=self.pooling, field_starts=starts, sparse=self.sparse
-        )
+        pooled = ops.embedding_bag(ids, self.weight, values, offsets, mode=self.pooling, **options)
         return pooled.view(pooled.shape[0] // fields, fields, self.embedding_dim)
 
     def pools_fields(self, offsets: Tensor | None) -> bool:
@@ -61,12 +79,8 @@ class FieldEmbedding(nn.Embedding):
         """[B, dim]: the sum of each sample's embeddings."""
         if self.pools_fields(offsets):
             return torch.sum(self(ids, values, offsets), 1)
-        weight = self.weight
-        self.layout.check(ids, offsets)
-        starts = self.layout.field_starts(weight)
-        return ops.embedding_bag(
-            ids, weight, values, offsets, field_starts=starts, sparse=self.sparse
-        )
+        options = self.lookup_options(ids, offsets)
+        return ops.embedding_bag(ids, self.weight, values, offsets, **options)
 
 
 class EmbeddingBag(nn.EmbeddingBag):
@@ -86,6 +100,8 @@ class EmbeddingBag(nn.EmbeddingBag):
         ):
             return super().forward(input, offsets, per_sample_weights)
         if offsets is not None and not self.include_last_offset:
+            if offsets.ndim != 1:
+                raise wrong_shape("offsets", offsets, "[B]")
             offsets = torch.cat([offsets, offsets.new_full((1,), input.shape[0])])
         return ops.embedding_bag(
             input,

@@ -15,12 +15,12 @@ from fastfm.tracing import is_recorded
 Features = SupportsIndex | Iterable[SupportsIndex]
 
 
-def positive(name: str, number: SupportsIndex) -> int:
-    """The number as a Python int, if it is a whole one from 1 up."""
+def whole(name: str, number: object, least: int = 1) -> int:
+    """The number as a Python int, if it is a whole one from `least` up."""
     if not isinstance(number, SupportsIndex):
         raise TypeError(f"{name} must be an integer, not {number!r}")
-    if index(number) < 1:
-        raise ValueError(f"{name} must be at least 1, not {number}")
+    if index(number) < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
     return index(number)
 
 
@@ -28,33 +28,35 @@ class FieldLayout:
     """Holds sizes as Python ints, since a buffer would hold garbage after meta-device init."""
 
     def __init__(self, features: Features, num_fields: int | None) -> None:
-        self.num_fields = None if num_fields is None else positive("num_fields", num_fields)
-        self.starts: tuple[int, ...] | None = None
-        self._starts_on_device: Tensor | None = None
+        self.num_fields = None if num_fields is None else whole("num_fields", num_fields)
+        self._starts: dict[torch.device, Tensor] = {}
+        self.features: int | tuple[int, ...]
         if not isinstance(features, Iterable) or getattr(features, "ndim", 1) == 0:
-            self.rows = positive("features", features)  # type: ignore[arg-type]
+            self.rows = self.features = whole("features", features)
             return
-        sizes = [positive("each field size in features", size) for size in features]
+        sizes = self.features = tuple(whole("each size in features", size) for size in features)
         if not sizes:
             raise ValueError("features must list at least one field")
         if self.num_fields not in (None, len(sizes)):
             raise ValueError(f"num_fields is {num_fields}, but features lists {len(sizes)} fields")
-        self.num_fields = len(sizes)
-        self.starts = (0, *accumulate(sizes))
-        self.rows = self.starts[-1]
+        self.rows, self.num_fields = sum(sizes), len(sizes)
+
+    def __getstate__(self) -> dict[str, object]:
+        # A model that was once on a GPU must load where there is none.
+        return {**vars(self), "_starts": {}}
 
     def field_starts(self, weight: Tensor) -> Tensor | None:
         """[F + 1] on the table's device, or None if ids are global."""
-        if self.starts is None:
+        if isinstance(self.features, int):
             return None
+        device = weight.device
         if is_recorded(weight):
-            return torch.tensor(self.starts, device=weight.device)
-        starts = self._starts_on_device
-        if starts is None or starts.device != weight.device:
+            return torch.tensor([0, *accumulate(self.features)], device=device)
+        if device not in self._starts:
             # A tensor made in inference mode could not be saved for a later backward.
             with torch.inference_mode(False):
-                starts = self._starts_on_device = torch.tensor(self.starts, device=weight.device)
-        return starts
+                self._starts[device] = torch.tensor([0, *accumulate(self.features)], device=device)
+        return self._starts[device]
 
     def check(self, ids: Tensor, offsets: Tensor | None) -> None:
         """Raises unless each sample has this layout's number of fields."""

@@ -3,11 +3,13 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from itertools import pairwise
+from numbers import Real
+from types import BuiltinFunctionType
 
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastfm.layers.features import positive
+from fastfm.layers.features import whole
 
 Activation = str | Callable[[], nn.Module]
 
@@ -38,6 +40,12 @@ def stages(**modules: nn.Module | None) -> nn.Sequential:
     return nn.Sequential(OrderedDict((name, m) for name, m in modules.items() if m is not None))
 
 
+def dropout_stage(name: str, rate: float) -> nn.Module | None:
+    if not isinstance(rate, (float, Real)) or not 0 <= rate <= 1:
+        raise ValueError(f"{name} must be one number from 0 to 1, not {rate!r}")
+    return nn.Dropout(rate) if rate else None
+
+
 class MLP(nn.Module):
     """[B, in_features] -> [B, out_features]. A layer is linear, batch norm, activation, dropout.
 
@@ -60,17 +68,19 @@ class MLP(nn.Module):
                     f"activation must be one of {list(ACTIVATIONS)}, not {activation!r}"
                 )
             activation = ACTIVATIONS[activation.lower()]
+        if not callable(activation) or isinstance(activation, (nn.Module, BuiltinFunctionType)):
+            raise TypeError(f"activation must be a name or a module's class, not {activation!r}")
         if not isinstance(hidden, Iterable):
             raise TypeError(f"hidden must list the layers' widths, such as (64,), not {hidden!r}")
-        widths = [positive("in_features", in_features)]
-        widths += [positive("each width in hidden", width) for width in hidden]
+        widths = [whole("in_features", in_features)]
+        widths += [whole("each width in hidden", width) for width in hidden]
         self.out_features = widths[-1]
         self.layers = nn.ModuleList(
             stages(
                 linear=nn.Linear(inputs, outputs),
                 norm=BatchNorm(outputs) if batch_norm else None,
                 activation=activation(),
-                dropout=nn.Dropout(dropout) if dropout else None,
+                dropout=dropout_stage("dropout", dropout),
             )
             for inputs, outputs in pairwise(widths)
         )

@@ -37,8 +37,8 @@ class Model(nn.Module):
 
     def tables(self) -> list[nn.Parameter]:
         """The parameters that are indexed by id."""
-        tables = {module.weight for module in self.modules() if isinstance(module, nn.Embedding)}
-        return [parameter for parameter in self.parameters() if parameter in tables]
+        tables = (module for module in self.modules() if isinstance(module, nn.Embedding))
+        return [parameter for table in tables for parameter in table.parameters()]
 
 
 class PairModel(Model):
@@ -55,7 +55,7 @@ class PairModel(Model):
     ) -> None:
         super().__init__(features, num_fields, pooling, sparse)
         self.embedding = FieldEmbedding(
-            features, dim, num_fields=num_fields, pooling=pooling, sparse=sparse
+            self.linear.layout.features, dim, num_fields=num_fields, pooling=pooling, sparse=sparse
         )
 
     def interact(
@@ -66,16 +66,9 @@ class PairModel(Model):
         if table.pools_fields(offsets):
             pairs = ops.bi_interaction(table(ids, values, offsets))
             return pairs, self.linear.sum(ids, values, offsets).squeeze(1) + self.bias
-        weight = table.weight
-        table.layout.check(ids, offsets)
+        options = table.lookup_options(ids, offsets)
         pairs, first = ops.lookup_bi_interaction(
-            ids,
-            weight,
-            values,
-            offsets,
-            linear=self.linear.weight,
-            field_starts=table.layout.field_starts(weight),
-            sparse=table.sparse,
+            ids, table.weight, values, offsets, linear=self.linear.weight, **options
         )
         assert first is not None
         return pairs, first + self.bias

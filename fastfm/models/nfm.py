@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from fastfm.layers import MLP
-from fastfm.layers.features import Features
-from fastfm.layers.mlp import Activation, BatchNorm, stages
+from fastfm.layers.features import Features, whole
+from fastfm.layers.mlp import Activation, BatchNorm, dropout_stage, stages
 from fastfm.models.base import PairModel, join_dense
 
 
@@ -35,13 +35,11 @@ class NFM(PairModel):
     ) -> None:
         if head not in ("linear", "sum"):
             raise ValueError(f'head must be "linear" or "sum", not {head!r}')
-        if dense_dim < 0:
-            raise ValueError(f"dense_dim must be at least 0, not {dense_dim}")
         super().__init__(features, dim, num_fields=num_fields, pooling=pooling, sparse=sparse)
-        self.dense_dim = dense_dim
+        self.dense_dim = whole("dense_dim", dense_dim, least=0)
         self.pool = stages(
             norm=BatchNorm(dim) if batch_norm else None,
-            dropout=nn.Dropout(pool_dropout) if pool_dropout else None,
+            dropout=dropout_stage("pool_dropout", pool_dropout),
         )
         self.mlp = MLP(
             dim + dense_dim, hidden, dropout=dropout, batch_norm=batch_norm, activation=activation

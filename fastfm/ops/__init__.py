@@ -1,5 +1,6 @@
 """The fused ops. `fastfm.reference` has each one in plain PyTorch."""
 
+from fastfm.ops import cpu as cpu  # Loads the extension now, so that it notices any later fork.
 from fastfm.ops.interaction import bi_interaction
 from fastfm.ops.lookup import embedding, embedding_bag, lookup_bi_interaction
 

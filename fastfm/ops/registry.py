@@ -5,6 +5,9 @@ registered op serves whenever PyTorch is watching. Both paths share one backward
 """
 
 from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,6 +16,11 @@ from torch.autograd import forward_ad
 from fastfm.tracing import is_watched
 
 _library = torch.library.Library("fastfm", "DEF")
+
+
+def kernel_loader(package: str) -> Callable[[str], ModuleType]:
+    """Maps a back end's name to the op's module of that name. Triton loads on first use."""
+    return cache(lambda backend: import_module(f"{package}.{backend}"))
 
 
 def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:

@@ -38,6 +38,13 @@ def train_and_test(
     parts = _read_parts(train_path, valid_path, test_path, generator)
     task = choose_task(task_name, parts["training"].labels)
     vocabulary = Vocabulary(parts["training"])
+    print(f"{train_path or 'synthetic click log'}: {len(vocabulary):,} features", file=sys.stderr)
+    for part, samples in parts.items():
+        unseen = 0 if part == "training" else vocabulary.unseen_share(samples)
+        if unseen == 1:
+            raise ValueError(f"the {part} rows share no feature with the training rows")
+        note = f"; {unseen:.2%} of their ids are new, and count as absent" if unseen else ""
+        print(f"{len(samples):,} {part} rows{note}", file=sys.stderr)
     parts = {
         part: replace(vocabulary.encode(samples), labels=task.targets(samples.labels, part)).to(
             device
@@ -48,12 +55,7 @@ def train_and_test(
     torch.manual_seed(seed)
     model = recipe.build(len(vocabulary), recipe.dim).to(device)
     torch.nn.init.constant_(model.bias, task.baseline)
-    counts = ", ".join(f"{len(samples):,} {part}" for part, samples in parts.items())
-    print(
-        f"{train_path or 'synthetic click log'}: {counts} rows, {len(vocabulary):,} features\n"
-        f"{type(model).__name__}, {task.name}, on {device}",
-        file=sys.stderr,
-    )
+    print(f"{type(model).__name__}, {task.name}, on {device}", file=sys.stderr)
     result = fit(model, task, parts["training"], parts["validation"], recipe.settings, generator)
     print(f"keeping epoch {result.best_epoch}", file=sys.stderr)
     test = evaluate(model, task, parts["test"]) if "test" in parts else None

@@ -95,7 +95,7 @@ def evaluate(model: Model, task: Task, samples: Samples) -> Metrics:
     batches = torch.arange(len(samples), device=samples.ids.device).split(EVALUATION_BATCH)
     outputs = torch.cat([model(*samples.take(index).inputs) for index in batches])
     if not outputs.isfinite().all():
-        raise FloatingPointError("training diverged; try a smaller learning rate")
+        raise FloatingPointError("training diverged; try a smaller learning rate or L2")
     return task.metrics(outputs, samples.labels)
 
 

@@ -55,7 +55,8 @@ class Binary:
                 )
         if positive not in found or len(found) == 1:
             raise ValueError(
-                f"AUC needs both labels, but all {len(labels)} {part} rows have {found[0]:g}"
+                f"AUC needs both labels, but all {len(labels)} {part} rows have {found[0]:g}; "
+                "give --valid and --test files that have both"
             )
         return labels.eq(positive).float()
 
@@ -106,10 +107,15 @@ TASKS: dict[str, Callable[[Tensor], Task]] = {"binary": Binary, "regression": Re
 def choose_task(name: str | None, labels: Tensor) -> Task:
     """The named task, or without a name the one that the labels suggest."""
     if name is None:
-        distinct = len(labels.unique())
-        if distinct == 1:
+        distinct = labels.unique()
+        if len(distinct) == 1:
             raise ValueError(f"there is nothing to learn: every training label is {labels[0]:g}")
-        name = "binary" if distinct == 2 else "regression"
+        if distinct[:4].tolist() == [-1, 0, 1]:
+            raise ValueError(
+                "the training labels are -1, 0 and 1: "
+                "spell the negative one way, or give --task regression"
+            )
+        name = "binary" if len(distinct) == 2 else "regression"
     return TASKS[name](labels)
 
 

@@ -115,7 +115,8 @@ def test_a_forced_back_end_stays_in_its_thread():
     x = torch.ones(1, 2, 3, requires_grad=True)
 
     def node():
-        return fastfm.ops.bi_interaction(x).grad_fn.name()
+        pairs = fastfm.ops.bi_interaction(x)
+        return pairs.grad_fn.name()
 
     with fastfm.use_backend("reference"), ThreadPoolExecutor(1) as pool:
         assert pool.submit(node).result() == "BiInteractionBackward"

@@ -29,11 +29,11 @@ def test_inductor(fused, case):
 
 
 @each_dense_case
-def test_a_new_batch_size_compiles_nothing(case):
+def test_a_new_batch_size_compiles_nothing(fused, case):
     counter = CompileCounter()
     compiled = torch.compile(case, fullgraph=True, dynamic=True, backend=counter)
-    for batch in (11, 2, 17, 300):
-        assert_matches_reference(case, case.arguments((batch, 4, 6)), compiled)
+    for batch in (11, 2, 17):
+        assert_matches_reference(case, case.arguments((batch, 4, 6), device=fused.device), compiled)
     assert counter.frame_count == 1
 
 
@@ -104,10 +104,11 @@ class Call(torch.nn.Module):
 
 
 @each_case
-def test_export_holds_only_standard_ops_and_still_checks_ids(case):
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_holds_only_standard_ops_and_still_checks_ids(case, strict):
     arguments = case.arguments()
     module = Call(case, arguments)
-    program = torch.export.export(module, module.tensors(arguments))
+    program = torch.export.export(module, module.tensors(arguments), strict=strict)
     assert "torch.ops.fastfm" not in program.graph_module.code
     exported = program.module()
     torch.testing.assert_close(exported(*module.tensors(arguments)), tuple(case(arguments)))

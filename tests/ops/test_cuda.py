@@ -36,9 +36,18 @@ def test_cuda_graph_replays_on_new_data(case):
 
 @each_case
 def test_side_stream(case):
+    arguments = case.arguments(device="cuda")
+    forward_and_backward(case, arguments)  # Compiling would outlast the sleep below.
+    torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(50_000_000)  # A kernel on another stream would run before its inputs.
-        assert_matches_reference(case, case.arguments(device="cuda"))
+        # A kernel on another stream would run before its inputs change.
+        torch.cuda._sleep(200_000_000)
+        for leaf in leaves(arguments):
+            leaf.detach().mul_(2)
+        on_side = forward_and_backward(case, arguments)
+    torch.cuda.synchronize()
+    for got, want in zip(on_side, forward_and_backward(case, arguments), strict=True):
+        torch.testing.assert_close(got.to_dense(), want.to_dense(), rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -1,21 +1,13 @@
 """Allocation and autograd for Bi-Interaction, on either back end."""
 
-from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 
-from fastfm.ops.interaction import cpp
-from fastfm.ops.registry import differentiable, register
+from fastfm.ops.registry import differentiable, kernel_loader, register
 from fastfm.tracing import is_watched
 
-
-def _kernels(backend: str) -> ModuleType:
-    if backend == "cpp":
-        return cpp
-    from fastfm.ops.interaction import triton
-
-    return triton
+_kernels = kernel_loader("fastfm.ops.interaction")
 
 
 def _empty_pairs(x: Tensor, backend: str) -> Tensor:

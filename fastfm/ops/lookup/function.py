@@ -1,15 +1,13 @@
 """Allocation and autograd for the lookups, on either back end."""
 
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastfm.ops.checks import sum_dtype
-from fastfm.ops.lookup import cpp
 from fastfm.ops.lookup.inputs import LookupInputs, Wanted
-from fastfm.ops.registry import differentiable, register
+from fastfm.ops.registry import differentiable, kernel_loader, register
 from fastfm.tracing import is_watched
 
 # The pooled rows, the linear term, and what the backward needs: with "pairs" each bag's total as a
@@ -22,12 +20,7 @@ _INPUTS = (
 )
 
 
-def _kernels(backend: str) -> ModuleType:
-    if backend == "cpp":
-        return cpp
-    from fastfm.ops.lookup import triton
-
-    return triton
+_kernels = kernel_loader("fastfm.ops.lookup")
 
 
 def _empty_outputs(*arguments: Any) -> Outputs:
@@ -84,8 +77,16 @@ def _backward(*arguments: Any, sparse: bool = False) -> tuple[Tensor | None, ...
 def _sparse_gradient(rows: Tensor, entries: Tensor | None, table_rows: int) -> Tensor | None:
     if entries is None:
         return None
-    shape = table_rows, entries.shape[1]
-    return torch.sparse_coo_tensor(rows, entries, shape, check_invariants=False)
+    # On torch 2.11, torch.sparse_coo_tensor warns about its checks even when told to skip them.
+    gradient: Tensor = torch.ops.aten._sparse_coo_tensor_unsafe.default(
+        rows,
+        entries,
+        (table_rows, entries.shape[1]),
+        dtype=entries.dtype,
+        layout=torch.sparse_coo,
+        device=entries.device,
+    )
+    return gradient
 
 
 _forward_op = register(
