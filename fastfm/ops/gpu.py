@@ -52,7 +52,9 @@ def pooling_tile(length: int | None, dim: int, itemsize: int, warps: int) -> dic
 
 
 @triton.jit
-def join_totals(high_a: tl.tensor, low_a: tl.tensor, high_b: tl.tensor, low_b: tl.tensor) -> Any:
+def join_totals(
+    high_a: tl.tensor, low_a: tl.tensor, high_b: tl.tensor, low_b: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """Adds two totals, each a sum and what rounding took from it."""
     high = high_a + high_b
     taken = high - high_a
@@ -60,7 +62,9 @@ def join_totals(high_a: tl.tensor, low_a: tl.tensor, high_b: tl.tensor, low_b: t
 
 
 @triton.jit
-def join_pairs(sum_a: tl.tensor, pairs_a: tl.tensor, sum_b: tl.tensor, pairs_b: tl.tensor) -> Any:
+def join_pairs(
+    sum_a: tl.tensor, pairs_a: tl.tensor, sum_b: tl.tensor, pairs_b: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """Joins two sets of terms, each a sum and a sum over pairs."""
     return sum_a + sum_b, (pairs_a + pairs_b) + sum_a * sum_b
 

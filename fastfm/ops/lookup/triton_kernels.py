@@ -1,7 +1,5 @@
 """The lookups' Triton kernels. An input that is None compiles its stage out."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -18,7 +16,7 @@ def find_rows(
     field: tl.tensor,
     inside: tl.tensor,
     table_rows: int,
-) -> Any:
+) -> tuple[tl.tensor, tl.tensor]:
     """Each entry's row, and whether its id is in range. No other code reads an id."""
     row = tl.load(ids + entry, inside, 0).to(tl.int64)
     valid = inside & (row >= 0)
