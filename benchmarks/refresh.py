@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from fastfm.environment import choose_device
 from fastfm.ops import cpu
@@ -90,9 +91,11 @@ def main() -> None:
         bench(device, SHAPES)
         bench(f"{device}-bfloat16", [HEADLINE], "bfloat16")
         if device == "cpu" and cpu.ISA == "avx512":
-            # Holds both sides to AVX2.
+            # Holds both sides to AVX2. torch.compile would reuse its AVX-512 code, wrongly.
             limits = {"ATEN_CPU_CAPABILITY": "avx2", "FBGEMM_ENABLE_INSTRUCTIONS": "AVX2"}
-            bench("cpu-avx2", [HEADLINE], FASTFM_ISA="avx2", **limits)
+            with TemporaryDirectory() as cache:
+                limits["TORCHINDUCTOR_CACHE_DIR"] = cache
+                bench("cpu-avx2", [HEADLINE], FASTFM_ISA="avx2", **limits)
     written = PAGE.read_text().partition(MARK)[0]
     PAGE.write_text(f"{written}{MARK}\n{tables('cuda')}{tables('cpu')}")
 

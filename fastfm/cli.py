@@ -123,6 +123,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         options.run(options)
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+        return 1
     except (OSError, ValueError, FloatingPointError) as error:
         print(f"fastfm: {error}", file=sys.stderr)
         return 1

@@ -68,7 +68,8 @@ def run_suite(
         torch.cuda.set_device(device)
     timing.keep_freed_memory()
     hardware, dtype = describe_hardware(device), cases[0].dtype
-    rates = timing.measure_rates(device, getattr(torch, dtype))
+    measure_rates = timing.rate_meter(device, getattr(torch, dtype))
+    rates = measure_rates()
     print(
         f"{hardware}, {dtype}\ncopy {rates.copied_bytes / 1e9:,.0f} GB/s, "
         f"zeroing {rates.zeroed_bytes / 1e9:,.0f} GB/s, matmul {rates.flops / 1e9:,.0f} GFLOP/s\n"
@@ -76,7 +77,8 @@ def run_suite(
     print(report.HEADER, flush=True)
     writer = None
     for case in cases:
-        for result in measure(case, device, rates, seconds, compile_stock):
+        # A shared machine's rates drift, so each case has its own.
+        for result in measure(case, device, measure_rates(), seconds, compile_stock):
             print(report.table_line(result), flush=True)
             if csv_file is not None:
                 row = report.csv_row(result, hardware)

@@ -95,7 +95,8 @@ class Rates:
     flops: float
 
 
-def measure_rates(device: torch.device, dtype: torch.dtype) -> Rates:
+def rate_meter(device: torch.device, dtype: torch.dtype) -> Callable[[], Rates]:
+    """Returns a function that measures the rates, on buffers larger than any cache."""
     on_gpu = device.type == "cuda"
     source = torch.ones(1 << (28 if on_gpu else 26), device=device)
     target = torch.empty_like(source)
@@ -106,9 +107,13 @@ def measure_rates(device: torch.device, dtype: torch.dtype) -> Rates:
         "zero": target.zero_,
         "mm": lambda: matrix @ matrix,
     }
-    seconds = median_seconds(runs, device, budget=0.5)
-    return Rates(
-        2 * source.nbytes / seconds["copy"],
-        source.nbytes / seconds["zero"],
-        2 * side**3 / seconds["mm"],
-    )
+
+    def measure_rates() -> Rates:
+        seconds = median_seconds(runs, device, budget=0.1)
+        return Rates(
+            2 * source.nbytes / seconds["copy"],
+            source.nbytes / seconds["zero"],
+            2 * side**3 / seconds["mm"],
+        )
+
+    return measure_rates

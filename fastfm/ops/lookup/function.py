@@ -1,5 +1,6 @@
 """Allocation and autograd for the lookups, on either back end."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -60,7 +61,7 @@ def _backward(*arguments: Any, sparse: bool = False) -> tuple[Tensor | None, ...
     rows, grad_weight, grad_values, grad_linear = _kernels(backend).backward(
         inputs, saved, grad_out.contiguous(), grad_first, Wanted._make(wanted), sparse
     )
-    if inputs.values is not None and grad_values is not None:
+    if grad_values is not None and inputs.values is not None:
         grad_values = grad_values.to(inputs.values.dtype)
     if inputs.weight.itemsize < 4:
         grad_weight, grad_linear = (
@@ -77,16 +78,14 @@ def _backward(*arguments: Any, sparse: bool = False) -> tuple[Tensor | None, ...
 def _sparse_gradient(rows: Tensor, entries: Tensor | None, table_rows: int) -> Tensor | None:
     if entries is None:
         return None
-    # On torch 2.11, torch.sparse_coo_tensor warns about its checks even when told to skip them.
-    gradient: Tensor = torch.ops.aten._sparse_coo_tensor_unsafe.default(
-        rows,
-        entries,
-        (table_rows, entries.shape[1]),
-        dtype=entries.dtype,
-        layout=torch.sparse_coo,
-        device=entries.device,
-    )
-    return gradient
+    shape = table_rows, entries.shape[1]
+    return torch.sparse_coo_tensor(rows, entries, shape, check_invariants=False)
+
+
+# torch 2.11 warns once that those checks are off by accident, even when they are off on request.
+with warnings.catch_warnings(), torch.device("cpu"):
+    warnings.filterwarnings("ignore", "Sparse invariant checks")
+    _sparse_gradient(torch.zeros(1, 0, dtype=torch.int64), torch.zeros(0, 1), 1)
 
 
 _forward_op = register(
