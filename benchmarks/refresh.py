@@ -19,7 +19,7 @@ RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 MARK = "<!-- benchmarks/refresh.py writes everything below. -->"
 HEADLINE = "criteo:4096"
-SHAPES = [HEADLINE, "criteo:1", "criteo:65536", "criteo-full:16384", "avazu:4096", "frappe:4096"]
+SHAPES = [HEADLINE, "criteo-full:16384", "criteo:65536", "criteo:1", "avazu:4096", "frappe:4096"]
 
 
 def bench(name: str, shapes: list[str], dtype: str = "float32", **environment: str) -> None:

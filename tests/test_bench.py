@@ -28,6 +28,11 @@ def test_every_case_passes_its_check(dtype):
         assert min(result.ours, result.eager, result.floor, result.our_bytes) > 0
 
 
+def test_the_largest_tables_get_no_dense_gradient():
+    cases = select_cases(["criteo-full:8"], ["fm"], "float32", quick=False)
+    assert [case.mode for case in cases] == ["forward", "sparse backward", "sparse + Adagrad"]
+
+
 def test_a_wrong_result_is_never_timed(monkeypatch):
     monkeypatch.setattr(ops.cpu.kernels, "bi_interaction_forward", lambda x, out: out.zero_())
     case = Case("bi_interaction", FORWARD, "frappe", 8)

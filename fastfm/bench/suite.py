@@ -16,6 +16,7 @@ from fastfm.environment import describe_hardware
 QUICK = {(subject, FORWARD) for subject in PASSES}
 QUICK |= {("bi_interaction", DENSE), ("lookup_bi_interaction", SPARSE), ("nfm", SPARSE)}
 MAX_BATCH = 1 << 20
+MAX_DENSE = 1 << 28
 
 
 def select_cases(
@@ -32,7 +33,16 @@ def select_cases(
         for mode in PASSES[subject]
         if not quick or (subject, mode) in QUICK
     ]
-    return [case for case in cases if not case.sparse or dtype in ("float32", "float64")]
+    return [case for case in cases if _can_run(case)]
+
+
+def _can_run(case: Case) -> bool:
+    if case.sparse:
+        return case.dtype in ("float32", "float64")
+    # malloc, told to keep freed memory, holds on to many copies of a dense gradient.
+    workload = WORKLOADS[case.workload]
+    has_table = case.subject != "bi_interaction"
+    return not (case.mode == DENSE and has_table and workload.rows * workload.dim > MAX_DENSE)
 
 
 def _parse_shape(shape: str) -> tuple[str, int]:
@@ -66,7 +76,6 @@ def run_suite(
         _check_compiler(device)
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
-    timing.keep_freed_memory()
     hardware, dtype = describe_hardware(device), cases[0].dtype
     measure_rates = timing.rate_meter(device, getattr(torch, dtype))
     rates = measure_rates()
@@ -77,6 +86,7 @@ def run_suite(
     print(report.HEADER, flush=True)
     writer = None
     for case in cases:
+        timing.reset_memory()
         # A shared machine's rates drift, so each case has its own.
         for result in measure(case, device, measure_rates(), seconds, compile_stock):
             print(report.table_line(result), flush=True)

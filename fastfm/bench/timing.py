@@ -1,6 +1,7 @@
 """Measures time, peak memory and what the hardware can do."""
 
 import ctypes
+import gc
 import os
 import platform
 import statistics
@@ -16,11 +17,16 @@ Run = Callable[[], object]
 MIN_ROUNDS = 5
 
 
-def keep_freed_memory() -> None:
-    """Stops malloc from returning memory, whose page faults would slow stock PyTorch by chance."""
+def reset_memory() -> None:
+    """Gives back what the last case freed, then has malloc keep what the next one frees.
+
+    Page faults would otherwise slow stock PyTorch by chance.
+    """
+    gc.collect()
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4
         libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)
         libc.mallopt(trim_threshold, -1)
         libc.mallopt(mmap_max, 0)
 
