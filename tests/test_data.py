@@ -108,7 +108,9 @@ def test_split_loses_and_repeats_nothing():
 
 def test_vocabulary_is_compact_scaled_and_drops_unseen_features(tmp_path):
     vocabulary = Vocabulary(read(tmp_path, CLEAN))
-    encoded = vocabulary.encode(read(tmp_path, "1 7:500 5:1\n1 3:1 9007199254740994:1\n"))
+    samples = read(tmp_path, "1 7:500 5:1\n1 3:1 9007199254740994:1\n")
+    encoded = vocabulary.encode(samples)
+    assert vocabulary.unseen_share(samples) == 0.5
     assert len(vocabulary) == 4
     assert encoded.offsets is None
     assert encoded.ids[:, 0].tolist() == [2, 1]

@@ -1,6 +1,7 @@
 """Turns a file's ids into rows of a table that is no larger than the training data needs."""
 
 import torch
+from torch import Tensor
 
 from fastfm.data.samples import Samples
 
@@ -28,17 +29,21 @@ class Vocabulary:
     def __len__(self) -> int:
         return len(self.ids)
 
+    def _find(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Each id's row, and whether training saw the id. An unseen one gets some other's row."""
+        rows = torch.searchsorted(self.ids, ids).clamp_(max=len(self) - 1)
+        return rows, self.ids[rows] == ids
+
     def unseen_share(self, samples: Samples) -> float:
         """The share of the samples' ids that training never saw."""
-        return float(torch.isin(samples.ids, self.ids, invert=True).sum()) / max(
-            1, samples.ids.numel()
-        )
+        _, seen = self._find(samples.ids)
+        return int((~seen).sum()) / max(1, seen.numel())
 
     def encode(self, samples: Samples) -> Samples:
         """Rows and float32 values: [B, F] if all samples are equally long, which is faster."""
-        rows = torch.searchsorted(self.ids, samples.ids).clamp_(max=len(self) - 1)
+        rows, seen = self._find(samples.ids)
         scales = self.scales[rows]
-        known = (self.ids[rows] == samples.ids) & (scales > 0)
+        known = seen & (scales > 0)
         raw = 1 if samples.values is None else samples.values
         values = torch.where(known, raw / scales, 0).clamp_(-MAX_VALUE, MAX_VALUE).float()
         offsets = samples.offsets

@@ -24,6 +24,10 @@ def whole(name: str, number: object, least: int = 1) -> int:
     return index(number)
 
 
+def _running_starts(sizes: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor([0, *accumulate(sizes)], device=device)
+
+
 class FieldLayout:
     """Holds sizes as Python ints, since a buffer would hold garbage after meta-device init."""
 
@@ -51,11 +55,11 @@ class FieldLayout:
             return None
         device = weight.device
         if is_recorded(weight):
-            return torch.tensor([0, *accumulate(self.features)], device=device)
+            return _running_starts(self.features, device)
         if device not in self._starts:
             # A tensor made in inference mode could not be saved for a later backward.
             with torch.inference_mode(False):
-                self._starts[device] = torch.tensor([0, *accumulate(self.features)], device=device)
+                self._starts[device] = _running_starts(self.features, device)
         return self._starts[device]
 
     def check(self, ids: Tensor, offsets: Tensor | None) -> None:

@@ -101,7 +101,8 @@ def evaluate(model: Model, task: Task, samples: Samples) -> Metrics:
 
 def _optimizer(model: Model, settings: Settings) -> torch.optim.Optimizer:
     tables = model.tables()
-    others = [parameter for parameter in model.parameters() if parameter not in set(tables)]
+    decayed = set(tables)
+    others = [parameter for parameter in model.parameters() if parameter not in decayed]
     groups: list[dict[str, Any]] = [
         {"params": tables, "weight_decay": settings.l2},
         {"params": others},
