@@ -10,6 +10,7 @@ BUILT := .venv/.built
 
 demo: $(BUILT)
 	$(BIN)/fastfm train
+	$(BIN)/fastfm train --model fifm
 	$(BIN)/fastfm bench --quick
 
 test: lint $(BUILT)

@@ -8,15 +8,12 @@
 namespace fastfm {
 namespace {
 
-constexpr int64_t kMinTaskElements = 1 << 15;
 constexpr int64_t kBytesAhead = 8192;  // The hardware prefetcher stops at each page.
 
 // Calls fn(sample, first field's row, tile, sums) once the tile's fields are summed.
 template <class T, class Tile, class Fn>
 void for_each_pair_sum(const Fields& fields, Fn fn) {
-  const int64_t sample_size = std::max<int64_t>(1, fields.count * fields.dim);
-  const int64_t grain = grain_for(fields.batch, ceil_div(kMinTaskElements, sample_size));
-  parallel_for(fields.batch, grain, [&](int64_t b0, int64_t b1) {
+  parallel_for(fields.batch, fields.per_task(), [&](int64_t b0, int64_t b1) {
     const Fields x = fields;
     for (int64_t b = b0; b < b1; ++b) {
       const T* sample = static_cast<const T*>(x.data) + b * x.sample_stride;

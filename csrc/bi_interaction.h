@@ -1,16 +1,9 @@
 // Bi-Interaction of a dense [B, F, K] tensor.
 #pragma once
 
-#include "dtype.h"
+#include "fields.h"
 
 namespace fastfm {
-
-struct Fields {
-  const void* data;
-  DType dtype;
-  int64_t batch, count, dim;
-  int64_t sample_stride, field_stride;
-};
 
 // out: [B, K].
 void bi_interaction_forward(const Fields& x, void* out);

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <new>
+#include <vector>
 
 namespace fastfm {
 
@@ -12,6 +14,21 @@ template <class T>
 const T* offset_by(const T* base, int64_t elements) {
   return reinterpret_cast<const T*>(reinterpret_cast<uintptr_t>(base) + elements * sizeof(T));
 }
+
+template <class T>
+struct LineAllocator {
+  using value_type = T;
+  static constexpr std::align_val_t kAlignment{kCacheLine};
+
+  T* allocate(std::size_t count) {
+    return static_cast<T*>(operator new(count * sizeof(T), kAlignment));
+  }
+  void deallocate(T* memory, std::size_t) { operator delete(memory, kAlignment); }
+};
+
+// Starts on a cache line, since a vector stored across two costs double.
+template <class T>
+using AlignedVector = std::vector<T, LineAllocator<T>>;
 
 // Asks for huge pages under a fresh buffer, if it is so large that malloc maps it anew each time.
 void prefer_huge_pages(void* buffer, int64_t bytes);

@@ -1,6 +1,7 @@
 // The Python module, built once for each instruction set. The callers in fastfm/ops have checked
 // shapes, dtypes and devices, and made contiguous whatever is read here without a stride.
 #include "bi_interaction.h"
+#include "gate.h"
 #include "lookup.h"
 #include "memory.h"
 #include "tensor.h"
@@ -70,6 +71,14 @@ Lookup read_lookup(const py::tuple& inputs, Tensor saved) {
   return lookup;
 }
 
+// `inputs` is a GateInputs, from fastfm/ops/gate/inputs.py.
+Gate read_gate(const py::tuple& inputs) {
+  const Tensor x(inputs[0]), w1(inputs[1]), w2(inputs[2]), project(inputs[3]);
+  const Tensor bias(inputs[4]), first(inputs[5]);
+  const SeWeights weights{w1.data(), w2.data(), project.data(), w1 ? w1.size(0) : 0};
+  return {read_fields(x), weights, bias.data(), first.data(), inputs[6].cast<bool>()};
+}
+
 // Arguments are read first, with the GIL.
 template <class Kernel, class... Args>
 auto without_gil(Kernel kernel, const Args&... args) {
@@ -107,6 +116,16 @@ PYBIND11_MODULE(FASTFM_MODULE, m) {
   });
   m.def("bi_interaction_backward", [](handle x, handle grad_out, handle grad_x) {
     without_gil(bi_interaction_backward, read_fields(Tensor(x)), data(grad_out), data(grad_x));
+  });
+
+  m.def("gate_forward", [](const py::tuple& inputs, handle out, handle gate) {
+    without_gil(gate_forward, read_gate(inputs), data(out), data(gate));
+  });
+  m.def("gate_backward", [](const py::tuple& inputs, handle grad_out, handle grad_gate, handle x,
+                            handle w1, handle w2, handle project, handle bias, handle first) {
+    without_gil(
+        gate_backward, read_gate(inputs), data(grad_out), data(grad_gate),
+        GateGradients{data(x), {data(w1), data(w2), data(project)}, data(bias), data(first)});
   });
 
   m.def("lookup_forward", [](const py::tuple& inputs, handle out, handle first, handle saved) {

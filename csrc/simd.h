@@ -3,10 +3,11 @@
 #pragma once
 
 #include <cstring>
+#include <utility>
 
 #include "dtype.h"
 
-#if defined(__F16C__)
+#if defined(__F16C__) || defined(__FMA__)
 #include <immintrin.h>
 #endif
 
@@ -169,6 +170,47 @@ FASTFM_INLINE inline T sum_lanes(Vec<T, Lanes> x) {
     const char* bytes = reinterpret_cast<const char*>(&x);
     return sum_lanes<T, Lanes / 2>(read_as<Half>(bytes) + read_as<Half>(bytes + sizeof(Half)));
   }
+}
+
+// Lane l is lane l ^ Swap of a or, where l has bit Bit set, of b.
+template <int Bit, int Swap, class V, int... Lane>
+FASTFM_INLINE inline V interleave(V a, V b, std::integer_sequence<int, Lane...>) {
+  constexpr int kLanes = sizeof...(Lane);
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, ((Lane ^ Swap) + (Lane & Bit ? kLanes : 0))...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){((Lane ^ Swap) + (Lane & Bit ? kLanes : 0))...});
+#endif
+}
+
+// Lane l is the sum of the lanes of vector(first + l), or 0 from `end` on. The calls come in order.
+// It takes three instructions a vector, where sum_lanes takes two for each halving.
+template <class T, int Lanes, int Count = Lanes, class Fn>
+FASTFM_INLINE inline Vec<T, Lanes> sum_each(int64_t first, int64_t end, const Fn& vector) {
+  if constexpr (Count == 1) {
+    return vector(first);
+  } else {
+    constexpr int kHalf = Count / 2;
+    constexpr std::make_integer_sequence<int, Lanes> lanes;
+    const Vec<T, Lanes> a = sum_each<T, Lanes, kHalf>(first, end, vector);
+    Vec<T, Lanes> b{};
+    if (first + kHalf < end) b = sum_each<T, Lanes, kHalf>(first + kHalf, end, vector);
+    return interleave<kHalf, 0>(a, b, lanes) + interleave<kHalf, kHalf>(a, b, lanes);
+  }
+}
+
+// a * b + c. The build never fuses these by itself; pair_sum.h says why.
+template <class V>
+FASTFM_INLINE inline V multiply_add(V a, V b, V c) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Vec<float, 16>>) return _mm512_fmadd_ps(a, b, c);
+  if constexpr (std::is_same_v<V, Vec<double, 8>>) return _mm512_fmadd_pd(a, b, c);
+#endif
+#if defined(__FMA__)
+  if constexpr (std::is_same_v<V, Vec<float, 8>>) return _mm256_fmadd_ps(a, b, c);
+  if constexpr (std::is_same_v<V, Vec<double, 4>>) return _mm256_fmadd_pd(a, b, c);
+#endif
+  return a * b + c;
 }
 
 }  // namespace fastfm

@@ -32,6 +32,22 @@ struct Pack {
     for (int c = 0; c < Count; ++c) a.part[c] *= scale;
     return a;
   }
+  FASTFM_INLINE friend Pack operator+(Pack a, A shift) {
+    for (int c = 0; c < Count; ++c) a.part[c] += shift;
+    return a;
+  }
+
+  FASTFM_INLINE Pack relu() const {
+    Pack result{};
+    for (int c = 0; c < Count; ++c) result.part[c] = part[c] < 0 ? result.part[c] : part[c];
+    return result;
+  }
+
+  FASTFM_INLINE void add_product(const Pack& x, A scale) {
+    // Taking 0 away spreads the number over a vector, at no cost.
+    const auto scales = scale - Pack{}.part[0];
+    for (int c = 0; c < Count; ++c) part[c] = multiply_add(x.part[c], scales, part[c]);
+  }
 };
 
 // Count vectors of Lanes columns. A vector that would pass the row's end moves back to end with
@@ -41,6 +57,7 @@ template <class A, int Lanes, int Count>
 class Tile {
  public:
   using Values = Pack<A, Lanes, Count>;
+  static constexpr int kLanes = Lanes, kVectors = Count;
   static constexpr int64_t kWidth = Lanes * Count;
 
   FASTFM_INLINE Tile(int64_t start, int64_t dim) : start_(start) {
@@ -89,17 +106,19 @@ class Tile {
     return x;
   }
 
-  // The sum over the tile's columns, less those that an earlier vector covers.
-  FASTFM_INLINE A sum(const Values& x) const {
+  // One vector whose lanes add up to the tile's columns, less those that an earlier vector covers.
+  FASTFM_INLINE Vec<A, Lanes> fold(const Values& x) const {
     if constexpr (Lanes == 1) {
-      return x.part[0];
+      return Vec<A, 1>{x.part[0]};
     } else {
-      Vec<A, Lanes> total{};
-      for (int c = 0; c < Count; ++c)
+      Vec<A, Lanes> total = from_lane(start_ - column_[0], x.part[0]);
+      for (int c = 1; c < Count; ++c)
         total += from_lane(start_ + c * Lanes - column_[c], x.part[c]);
-      return sum_lanes<A, Lanes>(total);
+      return total;
     }
   }
+
+  FASTFM_INLINE A sum(const Values& x) const { return sum_lanes<A, Lanes>(fold(x)); }
 
  private:
   FASTFM_INLINE static Vec<A, Lanes> from_lane(A first, Vec<A, Lanes> x) {

@@ -76,6 +76,69 @@ def lookup_bi_interaction(
     return pairs.to(weight.dtype), first[:, 0].to(weight.dtype)
 
 
+def gated_fm(x: Tensor, gate: Tensor, first: Tensor | None = None) -> Tensor:
+    """[B, F, K] -> [B]: the sum of gate_i first_i, and over i < j of <gate_i x_i, gate_j x_j>."""
+    wide = _widen(x)
+    gate = gate.to(wide.dtype)
+    result = bi_interaction(wide * gate.unsqueeze(2)).sum(1)
+    if first is not None:
+        result = result + (gate * first.to(wide.dtype)).sum(1)
+    return result.to(x.dtype)
+
+
+def se_reweight(x: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
+    """[B, F, K] -> [B, F, K]: x_i * s_i, where s = relu(relu(mean_k(x) @ w1.T) @ w2.T)."""
+    wide = _widen(x)
+    return (wide * _excite(wide, w1, w2).unsqueeze(2)).to(x.dtype)
+
+
+def se_fm(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    *,
+    project: Tensor | None = None,
+    gate_bias: Tensor | None = None,
+    first: Tensor | None = None,
+    return_gate: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """[B, F, K] -> [B]: gated_fm with the gate s @ project.T + gate_bias."""
+    wide = _widen(x)
+    gate = _excite(wide, w1, w2)
+    if project is not None:
+        gate = _matmul(gate, project.T)
+    if gate_bias is not None:
+        gate = gate + gate_bias.to(wide.dtype)
+    result = gated_fm(wide, gate, first).to(x.dtype)
+    return (result, gate.to(x.dtype)) if return_gate else result
+
+
+def field_attention(
+    x: Tensor,
+    wq: Tensor,
+    wk: Tensor,
+    wv: Tensor,
+    wr: Tensor | None = None,
+    *,
+    heads: int,
+    scale: float | None = None,
+) -> Tensor:
+    """[B, F, K] -> [B, F, H * D]: relu(concat over heads of softmax(scale Q K^T) V + x @ wr).
+
+    The weights are [K, H * D], with head h in columns h * D to (h + 1) * D. `scale` defaults to
+    D ** -0.5.
+    """
+    wide = _widen(x)
+    head_dim = wq.shape[1] // heads
+    queries, keys, values = (
+        _matmul(wide, weight).unflatten(2, (heads, head_dim)).transpose(1, 2)
+        for weight in (wq, wk, wv)
+    )
+    scores = _matmul(queries * (head_dim**-0.5 if scale is None else scale), keys.mT)
+    mixed = _matmul(scores.softmax(3), values).transpose(1, 2).flatten(2)
+    return (mixed if wr is None else mixed + _matmul(wide, wr)).relu().to(x.dtype)
+
+
 def table_rows(
     ids: Tensor, weight: Tensor, offsets: Tensor | None, field_starts: Tensor | None
 ) -> Tensor:
@@ -117,6 +180,20 @@ def table_rows(
 
 def _widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _matmul(x: Tensor, other: Tensor) -> Tensor:
+    """x @ other in the dtype of x, which autocast would cut to 16 bits."""
+    other, device = other.to(x.dtype), x.device.type
+    if not x.is_meta and torch.is_autocast_enabled(device):
+        with torch.autocast(device, enabled=False):
+            return x @ other
+    return x @ other
+
+
+def _excite(x: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
+    """[B, F, K] -> [B, F]: the gate of squeeze and excitation."""
+    return _matmul(_matmul(x.mean(2), w1.T).relu(), w2.T).relu()
 
 
 def _never_falls(x: Tensor) -> Tensor:

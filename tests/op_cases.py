@@ -10,6 +10,7 @@ import torch
 from fastfm import ops, reference
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+LOOKUPS = ["embedding", "embedding_bag", "lookup_bi_interaction"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class OpCase:
     @property
     def sparse(self):
         return "sparse" in self.label
+
+    @property
+    def looks_up(self):
+        return self.op in LOOKUPS
 
     def arguments(self, shape=(5, 4, 6), dtype=torch.float32, device="cpu"):
         def place(tensor):
@@ -40,6 +45,30 @@ class OpCase:
 
 def dense_fields(batch, fields, dim):
     return {"x": torch.randn(batch, fields, dim, dtype=torch.float64)}
+
+
+def gated(batch, fields, dim, *, has):
+    """`has` names the optional arguments to give. Without "gate" there is an excitation."""
+    arguments = dense_fields(batch, fields, dim)
+    if "gate" not in has:
+        arguments = with_excitation(arguments["x"], hidden=fields // 3 + 2)
+    for name in "gate", "gate_bias", "first", "project":
+        if name in has:
+            rows, scale = (fields, fields**-0.5) if name == "project" else (batch, 1)
+            arguments[name] = scale * torch.randn(rows, fields, dtype=torch.float64)
+    return arguments | ({"return_gate": True} if "return_gate" in has else {})
+
+
+def with_excitation(x, hidden):
+    """Most gates are open, and no ReLU is so near its kink that rounding could tip it over."""
+    _, fields, dim = x.shape
+    w1 = torch.randn(hidden, fields) * (dim / fields) ** 0.5
+    w2 = (torch.randn(fields, hidden) + 0.5) / hidden
+    x, w1, w2 = (tensor.bfloat16().half().double() for tensor in (x, w1, w2))
+    inner = x.mean(2) @ w1.T
+    sums = torch.cat([inner, inner.relu() @ w2.T], 1).abs()
+    at_kink = ((sums > 0) & (sums < 1e-5)).any(1) | (inner == 0).any(1)
+    return {"x": x * ~at_kink[:, None, None], "w1": w1, "w2": w2}
 
 
 def lookup(batch, fields, dim, *, has, **keywords):
@@ -76,21 +105,25 @@ def lookup(batch, fields, dim, *, has, **keywords):
     return arguments
 
 
-def lookup_cases(op, *variants):
-    return [OpCase(op, v.replace(" ", "-"), partial(lookup, has=v.split())) for v in variants]
+def cases(op, *variants):
+    build = lookup if op in LOOKUPS else gated
+    always = ["gate"] if op == "gated_fm" else []
+    return [
+        OpCase(op, v.replace(" ", "-"), partial(build, has=always + v.split())) for v in variants
+    ]
 
 
 CASES = [
     OpCase("bi_interaction", "plain", dense_fields),
-    *lookup_cases("embedding", "plain", "values fields padding int32", "values padding sparse"),
-    *lookup_cases(
+    *cases("embedding", "plain", "values fields padding int32", "values padding sparse"),
+    *cases(
         "embedding_bag",
         "plain",
         "mean values fields padding",
         "ragged values int32",
         "ragged mean fields padding sparse",
     ),
-    *lookup_cases(
+    *cases(
         "lookup_bi_interaction",
         "plain",
         "linear values fields padding",
@@ -98,6 +131,9 @@ CASES = [
         "ragged linear values fields padding",
         "ragged linear padding sparse",
     ),
+    *cases("gated_fm", "plain", "first"),
+    *cases("se_reweight", "plain"),
+    *cases("se_fm", "plain", "gate_bias", "project gate_bias first return_gate"),
 ]
 
 
@@ -107,7 +143,7 @@ def random_case(rng):
     words = sorted({word for c in CASES if c.op == case.op for word in c.label.split("-")})
     if words == ["plain"]:
         return case
-    return lookup_cases(case.op, " ".join(word for word in words if rng.random() < 0.5))[0]
+    return cases(case.op, " ".join(word for word in words if rng.random() < 0.5))[0]
 
 
 each_case = pytest.mark.parametrize("case", CASES, ids=str)

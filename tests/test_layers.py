@@ -99,3 +99,38 @@ def test_batch_norm_trains_on_a_batch_of_one():
     assert torch.equal(result, before(x))
     assert all(parameter.grad.any() for parameter in mlp.parameters())
     torch.testing.assert_close(mlp.state_dict(), before.state_dict())
+
+
+def test_squeeze_excitation_and_sefm(fused):
+    reweight, fm = layers.SqueezeExcitation(9).to(fused.device), layers.SEFM(9).to(fused.device)
+    fm.load_state_dict(reweight.state_dict())
+    x, first = torch.randn(4, 9, 5, device=fused.device), torch.randn(4, 9, device=fused.device)
+    assert (fm.w1.shape, fm.w2.shape) == ((3, 9), (9, 3))
+    torch.testing.assert_close(reweight(x), reference.se_reweight(x, fm.w1, fm.w2))
+    torch.testing.assert_close(fm(x), reference.bi_interaction(reweight(x)).sum(1))
+    result, gate = fm(x, first, return_gate=True)
+    torch.testing.assert_close(result, fm(x) + (gate * first).sum(1))
+    with pytest.raises(ValueError, match="F = 8"):
+        fm(x[:, :8])
+
+
+@pytest.mark.parametrize("fields", [1, 2, 3, 4, 9, 39])
+@pytest.mark.parametrize("offset", [-5, 0, 5])
+def test_every_gate_starts_open_for_every_seed_and_input(fields, offset):
+    for seed in range(100):
+        torch.manual_seed(seed)
+        layer, x = layers.SqueezeExcitation(fields), torch.randn(16, fields, 4) + offset
+        result = layer(x)
+        result.square().sum().backward()
+        assert (result / x > 0).all()
+        assert layer.w1.grad.any(0).all()
+        assert layer.w2.grad.any(1).all()
+
+
+def test_field_attention():
+    layer, x = layers.FieldAttention(4, heads=3, head_dim=2), torch.randn(2, 5, 4)
+    want = reference.field_attention(x, *layer.parameters(), heads=3)
+    assert torch.equal(layer(x), want)
+    assert want.shape == (2, 5, layer.out_features) == (2, 5, 6)
+    with pytest.raises(ValueError, match=r"x must have shape \[B, F, 4\]"):
+        layer(x[..., :3])

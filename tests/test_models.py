@@ -6,65 +6,24 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from model_cases import (
+    SIZES,
+    STARTS,
+    WITH_MLP,
+    assert_same_function,
+    build,
+    field_bags,
+    field_ids,
+    on,
+    plain_logit,
+    plain_logits,
+)
 from torch import nn
 
 import fastfm
-from fastfm.models import MODELS
+from fastfm.models import FIELD_MODELS, MODELS
 
-SIZES = [3, 1, 4]
-STARTS = torch.tensor([0, 3, 4])
 each_model = pytest.mark.parametrize("name", MODELS)
-
-
-def build(name, features=SIZES, **options):
-    model = MODELS[name](features, 4, **({"hidden": (5, 3)} if name == "nfm" else {}), **options)
-    for parameter in model.parameters():
-        nn.init.normal_(parameter, std=0.7)
-    return model
-
-
-def field_ids(batch):
-    return torch.stack([torch.randint(size, (batch,)) for size in SIZES], 1)
-
-
-def field_bags(batch):
-    lengths = torch.randint(4, (batch * len(SIZES),))
-    sizes = torch.tensor(SIZES * batch, dtype=torch.int64).repeat_interleave(lengths)
-    ids = torch.randint(12, sizes.shape) % sizes
-    return ids, torch.randn(len(ids)), torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-
-
-def plain_logit(model, groups, mean=False, dense=()):
-    """One sample by the model's equation. Each group of (row, value) pools to one vector."""
-
-    def pooled(table):
-        zero = 0 * table.weight[0]
-        sums = [sum((value * table.weight[row] for row, value in g), zero) for g in groups]
-        return [x / max(1, len(g)) if mean else x for x, g in zip(sums, groups, strict=True)]
-
-    logit = model.bias + sum(pooled(model.linear))
-    if isinstance(model, fastfm.LR):
-        return logit[0]
-    products = (a * b for a, b in itertools.combinations(pooled(model.embedding), 2))
-    x = sum(products, 0 * model.embedding.weight[0])
-    if isinstance(model, fastfm.NFM):
-        x = torch.cat([x, *dense])
-        for layer in model.mlp.layers:
-            x = torch.relu(layer.linear.weight @ x + layer.linear.bias)
-        x = x if model.head is None else model.head.weight @ x
-    return logit[0] + x.sum()
-
-
-def assert_same_function(model, got, want):
-    want = torch.stack(want)
-    torch.testing.assert_close(got, want)
-    upstream = torch.randn_like(got)
-    ours, plain = (torch.autograd.grad(x, [*model.parameters()], upstream) for x in (got, want))
-    torch.testing.assert_close([gradient.to_dense() for gradient in ours], plain)
-
-
-def on(device, *tensors):
-    return [t.to(device, torch.float64 if t.is_floating_point() else None) for t in tensors]
 
 
 def entries(rows, values):
@@ -97,7 +56,7 @@ def test_several_ids_to_a_field(fused, name, pooling, global_ids):
     assert_same_function(model, got, want)
 
 
-@each_model
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in FIELD_MODELS])
 def test_no_fields(fused, name):
     model = build(name, 8).to(fused.device, torch.float64)
     ids, values, offsets = torch.randint(8, (7,)), torch.randn(7), torch.tensor([0, 4, 4, 5, 7])
@@ -106,18 +65,20 @@ def test_no_fields(fused, name):
     assert_same_function(model, got, [plain_logit(model, [[e] for e in s]) for s in samples])
 
 
-@pytest.mark.parametrize("head", ["linear", "sum"])
-def test_nfm_with_dense_inputs(fused, head):
-    model = build("nfm", dense_dim=2, head=head).to(fused.device, torch.float64)
+@pytest.mark.parametrize(
+    ("name", "options"), [*((name, {}) for name in WITH_MLP), ("nfm", {"head": "sum"})], ids=str
+)
+def test_dense_inputs(fused, name, options):
+    model = build(name, dense_dim=2, **options).to(fused.device, torch.float64)
     ids, dense = on(fused.device, field_ids(4), torch.randn(4, 2))
-    samples = [[[(row, 1)] for row in rows] for rows in (ids.cpu() + STARTS).tolist()]
-    want = [plain_logit(model, s, dense=[d]) for s, d in zip(samples, dense, strict=True)]
-    assert_same_function(model, model(ids, dense=dense), want)
+    assert_same_function(model, model(ids, dense=dense), plain_logits(model, ids, dense))
 
 
+@pytest.mark.parametrize("name", ["nfm", "fifm", "deepfifm"])
 @pytest.mark.parametrize("ragged", [False, True])
-def test_gradcheck_nfm_whole(kernel, ragged):
-    model = build("nfm", dense_dim=2, batch_norm=True, activation="tanh")
+def test_gradcheck_whole(kernel, name, ragged):
+    options = {"dense_dim": 2, "batch_norm": True, "activation": "tanh"} if name in WITH_MLP else {}
+    model = build(name, **options)
     model.to(kernel.device, torch.float64)
     inputs = field_bags(3) if ragged else (field_ids(3), torch.randn(3, 3))
     dense, ids, values, *offsets = on(kernel.device, torch.randn(3, 2), *inputs)
@@ -125,7 +86,8 @@ def test_gradcheck_nfm_whole(kernel, ragged):
 
     def logits(values, dense, *parameters):
         state = dict(zip(names, parameters, strict=True))
-        return torch.func.functional_call(model, state, (ids, values, *offsets), {"dense": dense})
+        keywords = {"dense": dense} if options else {}
+        return torch.func.functional_call(model, state, (ids, values, *offsets), keywords)
 
     leaves = values.requires_grad_(), dense.requires_grad_(), *parameters
     assert torch.autograd.gradcheck(logits, leaves, fast_mode=kernel.interpreted, nondet_tol=1e-12)
@@ -134,7 +96,7 @@ def test_gradcheck_nfm_whole(kernel, ragged):
 @each_model
 @pytest.mark.parametrize("batch", [0, 1])
 def test_tiny_batches(name, batch):
-    model = build(name, **({"batch_norm": True} if name == "nfm" else {}))
+    model = build(name, **({"batch_norm": True} if name in WITH_MLP else {}))
     for inputs in (field_ids(batch),), field_bags(batch):
         logits = model(*inputs)
         logits.sum().backward()
@@ -276,6 +238,7 @@ def test_bad_input_is_named(name):
         model(ids, dense=torch.ones(2, 1))
 
 
-def test_missing_dense_input_is_named():
+@pytest.mark.parametrize("name", WITH_MLP)
+def test_missing_dense_input_is_named(name):
     with pytest.raises(ValueError, match="dense is missing"):
-        build("nfm", dense_dim=2)(field_ids(2))
+        build(name, dense_dim=2)(field_ids(2))

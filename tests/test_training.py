@@ -12,6 +12,7 @@ import torch
 import fastfm
 from fastfm.cli import main
 from fastfm.data.synthetic import FIELD_SIZES, synthetic_clicks
+from fastfm.models import FIELD_MODELS
 from fastfm.training.loop import Settings, evaluate, fit
 from fastfm.training.tasks import Binary
 
@@ -62,6 +63,52 @@ def test_label_spellings_give_one_model(train, tmp_path):
     assert set(first["valid"]) == {"auc", "logloss"}
     assert first["test"]["auc"] > 0.99
     assert all(other["test"] == first["test"] for other in others)
+
+
+def write_fields(path, rows=400, edit=lambda features, rng: features):
+    """Three fields, with ids 0-1, 10-11 and 20-22. Whether the first two match is the label."""
+    rng, editing = random.Random(0), random.Random(1)
+    lines = []
+    for _ in range(rows):
+        a, b, c = rng.randrange(2), rng.randrange(2), rng.randrange(3)
+        features = edit([a, 10 + b, 20 + c], editing)
+        lines.append(f"{int(a == b)} {' '.join(f'{feature}:1' for feature in features)}\n")
+    path.write_text("".join(lines))
+    return path
+
+
+@pytest.mark.parametrize("model", FIELD_MODELS)
+def test_the_order_of_a_rows_features_does_not_matter(train, tmp_path, model):
+    options = "--model", model, "--epochs", 6, "--device", "cpu"
+    clean = train(write_fields(tmp_path / "a"), *options)
+    shuffled = train(write_fields(tmp_path / "b", edit=lambda x, rng: rng.sample(x, 3)), *options)
+    assert clean["test"]["auc"] > 0.99
+    assert shuffled["test"] == clean["test"]
+
+
+def test_test_rows_may_lack_a_field_or_have_new_features(train, tmp_path):
+    def logloss(edit):
+        test = write_fields(tmp_path / "test", 50, edit)
+        options = "--model", "fifm", "--epochs", 2, "--device", "cpu"
+        return train(write_fields(tmp_path / "rows"), "--test", test, *options)["test"]["logloss"]
+
+    lacking = logloss(lambda x, rng: x[:2])
+    assert logloss(lambda x, rng: [*x[:2], 99]) == lacking != logloss(lambda x, rng: x)
+    assert logloss(lambda x, rng: [*[98, 99][: rng.randrange(3)], x[1], x[0]]) == lacking
+
+
+def test_field_models_say_what_they_need(refusal, tmp_path):
+    def refused(edit, part="rows"):
+        files = {name: write_fields(tmp_path / name) for name in ("rows", "test")}
+        write_fields(files[part], edit=edit)
+        return refusal(files["rows"], "--test", files["test"], "--model", "fifm")
+
+    assert "from 2 to 3 features" in refused(lambda x, rng: x[rng.randrange(2) :])
+    assert "feature 0 stands at place 1 and at place 3" in refused(
+        lambda x, rng: rng.sample([0, 1, 10, 11, 20], 3)
+    )
+    assert "features 0 and 1, which are one field" in refused(lambda x, rng: [0, 1, 20], "test")
+    assert "up to 1,024 fields" in refused(lambda x, rng: range(1025))
 
 
 def test_regression_reports_rmse_in_the_labels_units(train, tmp_path):
@@ -125,7 +172,11 @@ def test_bad_options_are_named(capsys, option):
 
 
 @pytest.mark.skipif("FASTFM_DATA" not in os.environ, reason="FASTFM_DATA names no data folder")
-@pytest.mark.parametrize(("model", "auc"), [("nfm", 0.978), ("fm", 0.97), ("lr", 0.93)])
+@pytest.mark.parametrize(
+    ("model", "auc"),
+    [("lr", 0.93), ("fm", 0.97), ("nfm", 0.978), ("ifm", 0.972)]
+    + [(model, 0.975) for model in ("fifm", "deepfifm", "difm")],
+)
 def test_frappe(train, model, auc):
     folder = Path(os.environ["FASTFM_DATA"], "frappe")
     rows, valid, test = (folder / f"{n}.libfm.xz" for n in ("train-rebuilt", "validation", "test"))

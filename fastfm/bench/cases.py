@@ -11,18 +11,28 @@ from torch import Tensor, nn
 from fastfm import ops
 from fastfm.bench import stock
 from fastfm.bench.workloads import WORKLOADS
-from fastfm.models import MODELS
+from fastfm.layers import FieldAttention
+from fastfm.models import FIELD_MODELS, MODELS
 
 # Rotating them keeps the cache from being what is measured.
 BATCHES = 8
 
 FORWARD, DENSE, SPARSE, ADAGRAD = "forward", "backward", "sparse backward", "sparse + Adagrad"
+# The ops that take embeddings, x [B, F, K], and the shapes of their other arguments.
+FIELD_OPS = {
+    "bi_interaction": (),
+    "gated_fm": ("BF", "BF"),
+    "se_reweight": ("RF", "FR"),
+    "se_fm": ("RF", "FR"),
+}
 PASSES = {
-    "bi_interaction": (FORWARD, DENSE),
+    **dict.fromkeys(FIELD_OPS, (FORWARD, DENSE)),
     "embedding": (FORWARD, DENSE, SPARSE),
     "embedding_bag": (FORWARD, DENSE, SPARSE, ADAGRAD),
     "lookup_bi_interaction": (FORWARD, DENSE, SPARSE, ADAGRAD),
     **dict.fromkeys(MODELS, (FORWARD, DENSE, SPARSE, ADAGRAD)),
+    # Their dense layers outweigh the tables, so more passes would show nothing new.
+    **dict.fromkeys(FIELD_MODELS, (FORWARD, SPARSE)),
 }
 
 
@@ -59,21 +69,30 @@ class Setup:
 
 def set_up(case: Case, device: torch.device) -> Setup:
     torch.manual_seed(0)
-    build = _set_up_interaction if case.subject == "bi_interaction" else _set_up_lookup
+    build = _set_up_field_op if case.subject in FIELD_OPS else _set_up_lookup
     return build(case, device, getattr(torch, case.dtype))
 
 
-def _set_up_interaction(case: Case, device: torch.device, dtype: torch.dtype) -> Setup:
+def _set_up_field_op(case: Case, device: torch.device, dtype: torch.dtype) -> Setup:
     workload = WORKLOADS[case.workload]
-    shape = case.batch, len(workload.field_sizes), workload.dim
-    batches: list[tuple[Tensor, ...]] = [
-        (torch.randn(shape, device=device, dtype=dtype, requires_grad=True),)
+    fields = len(workload.field_sizes)
+    sizes = {"B": case.batch, "F": fields, "K": workload.dim, "R": fields // 3}
+    shapes = [[sizes[axis] for axis in axes] for axes in ("BFK", *FIELD_OPS[case.subject])]
+    batches = [
+        tuple(
+            torch.randn(shape, device=device, dtype=dtype).mul_(shape[-1] ** -0.5).requires_grad_()
+            for shape in shapes
+        )
         for _ in range(BATCHES)
     ]
-    x = batches[0][0]
-    one_way = x.nbytes + x[:, 0].nbytes
-    moved = one_way if case.mode == FORWARD else 2 * one_way + x.nbytes
-    return Setup(ops.bi_interaction, stock.bi_interaction, batches, [], Work(moved))
+    ours, theirs = (getattr(source, case.subject) for source in (ops, stock))
+    inputs = sum(tensor.nbytes for tensor in batches[0])
+    one_way = inputs + ours(*batches[0]).nbytes
+    flops = 2 * case.batch * fields * sizes["R"] * sum("R" in a for a in FIELD_OPS[case.subject])
+    work = Work(one_way, flops=flops)
+    if case.mode != FORWARD:
+        work = Work(2 * one_way + inputs, flops=3 * flops)
+    return Setup(ours, theirs, batches, [], work)
 
 
 def _set_up_lookup(case: Case, device: torch.device, dtype: torch.dtype) -> Setup:
@@ -84,12 +103,15 @@ def _set_up_lookup(case: Case, device: torch.device, dtype: torch.dtype) -> Setu
     theirs: Callable[..., Any]
     multiplies = 0
     if case.subject in MODELS:
-        model = MODELS[case.subject](workload.rows, workload.dim, sparse=case.sparse)
-        model.to(device, dtype)
+        fields = len(workload.field_sizes)
+        model = MODELS[case.subject](
+            workload.rows, workload.dim, num_fields=fields, sparse=case.sparse
+        )
+        model.to(device, dtype).eval()  # without dropout
         tables: list[Tensor] = [*model.tables()]
         parameters: list[Tensor] = [*model.parameters()]
         ours, theirs = model, partial(stock.logits, model)
-        multiplies = sum(m.weight.numel() for m in model.modules() if isinstance(m, nn.Linear))
+        multiplies = sum(_multiplies(module, fields) for module in model.modules())
     else:
         widths = [workload.dim, 1] if case.subject == "lookup_bi_interaction" else [workload.dim]
         parameters = tables = [
@@ -102,6 +124,15 @@ def _set_up_lookup(case: Case, device: torch.device, dtype: torch.dtype) -> Setu
 
     work = _lookup_work(case, ours, batches[0], tables, multiplies)
     return Setup(ours, theirs, batches, parameters, work)
+
+
+def _multiplies(module: nn.Module, fields: int) -> int:
+    """In the module's own matrix products, for one sample."""
+    if isinstance(module, FieldAttention):
+        return fields * module.out_features * (4 * module.dim + 2 * fields)
+    if isinstance(module, nn.Embedding):
+        return 0
+    return sum(weight.numel() for weight in module.parameters(recurse=False) if weight.ndim == 2)
 
 
 def _over(op: Callable[..., Any], tables: list[Tensor], sparse: bool) -> Callable[..., Any]:

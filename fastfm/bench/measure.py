@@ -114,8 +114,9 @@ def _check(case: Case, steps: dict[str, Step], batch: tuple[Tensor, ...]) -> Non
     with use_backend("reference"):
         expected = steps["ours"](*batch)
     exact = case.dtype in ("float32", "float64")
-    # A ReLU that rounding tips over changes a model's gradient by more than rounding.
-    tolerance = (1e-4 if exact else 1e-2) * (30 if case.subject in MODELS else 1)
+    # A ReLU that rounding tips over changes a gradient by more than rounding.
+    has_relu = case.subject in MODELS or case.subject.startswith("se_")
+    tolerance = max(1e-4 if exact else 1e-2, has_relu * (1e-2 if exact else 0.3))
     for name, step in steps.items():
         # In 16 bits, stock PyTorch is far from the reference by its own rounding.
         if name == "ours" or exact:

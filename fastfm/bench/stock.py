@@ -1,14 +1,32 @@
 """The baselines: each op and model as PyTorch users usually write it."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastfm.models import NFM, Model
+from fastfm.models import DIFM, FIFM, IFM, NFM, DeepFIFM, Model
 from fastfm.models.base import PairModel
+from fastfm.models.gated import AttentionScores, GatedModel
 
 
 def bi_interaction(x: Tensor) -> Tensor:
     return 0.5 * (x.sum(1).square() - x.square().sum(1))
+
+
+def gated_fm(x: Tensor, gate: Tensor, first: Tensor) -> Tensor:
+    return bi_interaction(x * gate.unsqueeze(2)).sum(1) + (gate * first).sum(1)
+
+
+def excitation(x: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
+    return ((x.mean(2) @ w1.T).relu() @ w2.T).relu()
+
+
+def se_reweight(x: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
+    return x * excitation(x, w1, w2).unsqueeze(2)
+
+
+def se_fm(x: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
+    return bi_interaction(se_reweight(x, w1, w2)).sum(1)
 
 
 def embedding(ids: Tensor, weight: Tensor, values: Tensor, *, sparse: bool) -> Tensor:
@@ -33,8 +51,12 @@ def lookup_bi_interaction(
 
 
 def logits(model: Model, ids: Tensor, values: Tensor) -> Tensor:
-    """What LR, FM or NFM computes, from the same parameters."""
+    """What the model computes, from the same parameters."""
     sparse = model.linear.sparse
+    if isinstance(model, GatedModel):
+        tables = model.embedding.weight, model.linear.weight
+        e, first = (embedding(ids, table, values, sparse=sparse) for table in tables)
+        return _gated_logits(model, e, first.squeeze(2)) + model.bias
     first = linear_term(ids, model.linear.weight, values, sparse=sparse) + model.bias
     if not isinstance(model, PairModel):
         return first
@@ -42,3 +64,33 @@ def logits(model: Model, ids: Tensor, values: Tensor) -> Tensor:
     if isinstance(model, NFM) and model.head is not None:
         pairs = model.head(model.mlp(pairs))
     return first + pairs.sum(1)
+
+
+def _gated_logits(model: GatedModel, e: Tensor, first: Tensor) -> Tensor:
+    gate = _gate(model, e)
+    result = gated_fm(e, gate, first)
+    if isinstance(model, DeepFIFM):
+        result = result + model.head(model.mlp((e * gate.unsqueeze(2)).flatten(1))).squeeze(1)
+    return result
+
+
+def _gate(model: GatedModel, e: Tensor) -> Tensor:
+    if isinstance(model, IFM):
+        return model.gate(e, None)  # which is stock PyTorch already
+    if isinstance(model, DIFM):
+        return _attention_scores(model.vector, e) + model.scores(e, None)
+    assert isinstance(model, FIFM)
+    assert model.bit is not None
+    assert model.vector is not None
+    assert model.bit_projection is not None
+    bit = excitation(e, model.bit.w1, model.bit.w2) @ model.bit_projection.T
+    return bit + _attention_scores(model.vector, e)
+
+
+def _attention_scores(scores: AttentionScores, e: Tensor) -> Tensor:
+    layer = scores.attention
+    projected = e @ torch.cat([layer.wq, layer.wk, layer.wv, layer.wr], 1)
+    q, k, v, residual = projected.unflatten(2, (4, layer.heads, -1)).permute(2, 0, 3, 1, 4)
+    mixed = (q @ k.mT * layer.head_dim**-0.5).softmax(3) @ v
+    result: Tensor = scores.head((mixed + residual).relu().transpose(1, 2).flatten(1))
+    return result

@@ -7,13 +7,14 @@ from typing import TextIO
 import torch
 
 from fastfm.bench import report, timing
-from fastfm.bench.cases import DENSE, FORWARD, PASSES, SPARSE, Case
+from fastfm.bench.cases import DENSE, FIELD_OPS, FORWARD, PASSES, SPARSE, Case
 from fastfm.bench.measure import measure
 from fastfm.bench.workloads import WORKLOADS
 from fastfm.environment import describe_hardware
+from fastfm.models import FIELD_MODELS
 
 # Most of a run is torch.compile's time, so the quick one leaves most of the compiled passes out.
-QUICK = {(subject, FORWARD) for subject in PASSES}
+QUICK = {(subject, FORWARD) for subject in PASSES if subject not in FIELD_MODELS}
 QUICK |= {("bi_interaction", DENSE), ("lookup_bi_interaction", SPARSE), ("nfm", SPARSE)}
 MAX_BATCH = 1 << 20
 MAX_DENSE = 1 << 28
@@ -31,7 +32,7 @@ def select_cases(
         for shape in map(_parse_shape, shapes)
         for subject in subjects or PASSES
         for mode in PASSES[subject]
-        if not quick or (subject, mode) in QUICK
+        if not quick or (subject, mode) in QUICK or (subjects and mode == FORWARD)
     ]
     return [case for case in cases if _can_run(case)]
 
@@ -41,7 +42,7 @@ def _can_run(case: Case) -> bool:
         return case.dtype in ("float32", "float64")
     # malloc, told to keep freed memory, holds on to many copies of a dense gradient.
     workload = WORKLOADS[case.workload]
-    has_table = case.subject != "bi_interaction"
+    has_table = case.subject not in FIELD_OPS
     return not (case.mode == DENSE and has_table and workload.rows * workload.dim > MAX_DENSE)
 
 

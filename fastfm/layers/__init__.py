@@ -1,7 +1,17 @@
 """nn.Modules over the fused ops."""
 
+from fastfm.layers.attention import FieldAttention
 from fastfm.layers.embedding import EmbeddingBag, FieldEmbedding
+from fastfm.layers.gate import SEFM, SqueezeExcitation
 from fastfm.layers.interaction import BiInteraction
 from fastfm.layers.mlp import MLP
 
-__all__ = ["MLP", "BiInteraction", "EmbeddingBag", "FieldEmbedding"]
+__all__ = [
+    "MLP",
+    "SEFM",
+    "BiInteraction",
+    "EmbeddingBag",
+    "FieldAttention",
+    "FieldEmbedding",
+    "SqueezeExcitation",
+]

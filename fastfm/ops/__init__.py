@@ -1,7 +1,16 @@
 """The fused ops. `fastfm.reference` has each one in plain PyTorch."""
 
 from fastfm.ops import cpu as cpu  # Loads the extension now, so that it notices any later fork.
+from fastfm.ops.gate import gated_fm, se_fm, se_reweight
 from fastfm.ops.interaction import bi_interaction
 from fastfm.ops.lookup import embedding, embedding_bag, lookup_bi_interaction
 
-__all__ = ["bi_interaction", "embedding", "embedding_bag", "lookup_bi_interaction"]
+__all__ = [
+    "bi_interaction",
+    "embedding",
+    "embedding_bag",
+    "gated_fm",
+    "lookup_bi_interaction",
+    "se_fm",
+    "se_reweight",
+]

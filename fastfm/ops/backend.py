@@ -38,15 +38,18 @@ class use_backend:
         _forced.names = _forced.names[:-1]
 
 
-def choose_backend(tensor: Tensor) -> str:
-    """The back end for an op whose inputs are on this tensor's device."""
+def choose_backend(tensor: Tensor, past_triton_limit: str | None = None) -> str:
+    """The back end for an op whose inputs are on this tensor's device.
+
+    `past_triton_limit` states the limit, if this call is too large for the op's Triton kernels.
+    """
     if is_exported():
         return "reference"
     forced = _forced.names
     if not forced:
         if tensor.is_cpu:
             return "cpp"
-        return "triton" if tensor.is_cuda and HAS_TRITON else "reference"
+        return "triton" if tensor.is_cuda and HAS_TRITON and not past_triton_limit else "reference"
 
     name = forced[-1]
     if name == "cpp" and not tensor.is_cpu:
@@ -54,6 +57,8 @@ def choose_backend(tensor: Tensor) -> str:
     if name == "triton":
         if not HAS_TRITON:
             raise RuntimeError("the triton back end needs Triton, which is not installed")
+        if past_triton_limit:
+            raise RuntimeError(f"the triton back end takes at most {past_triton_limit}")
         if not (tensor.is_cuda or (tensor.is_cpu and os.environ.get("TRITON_INTERPRET") == "1")):
             raise RuntimeError(
                 "the triton back end needs CUDA tensors, or CPU tensors and TRITON_INTERPRET=1, "

@@ -24,9 +24,19 @@ def wrong_shape(name: str, tensor: Tensor, expected: str) -> ValueError:
     return ValueError(f"{name} must have shape {expected}, not {list(tensor.shape)}")
 
 
+def check_fields(x: Tensor) -> None:
+    check_tensor("x", x, FLOATS)
+    if x.ndim != 3 or x.shape[2] == 0:
+        raise wrong_shape("x", x, "[B, F, K] with K >= 1")
+
+
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which kernels sum elements of `dtype`."""
     return dtype if dtype is torch.float64 else torch.float32
+
+
+def contiguous_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()
 
 
 def with_dense_rows(tensor: Tensor) -> Tensor:

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import torch
 
+from fastfm.data.fields import FieldOrder
 from fastfm.data.samples import Samples
 from fastfm.data.synthetic import synthetic_clicks
 from fastfm.data.vocabulary import Vocabulary
+from fastfm.models.gated import GatedModel
 from fastfm.training.loop import evaluate, fit
 from fastfm.training.recipes import Recipe
 from fastfm.training.tasks import Metrics, choose_task
@@ -46,14 +48,18 @@ def train_and_test(
         note = f"; {unseen:.2%} of their ids are new, and count as absent" if unseen else ""
         print(f"{len(samples):,} {part} rows{note}", file=sys.stderr)
     parts = {
-        part: replace(vocabulary.encode(samples), labels=task.targets(samples.labels, part)).to(
-            device
-        )
+        part: replace(vocabulary.encode(samples), labels=task.targets(samples.labels, part))
         for part, samples in parts.items()
     }
+    num_fields = None
+    if issubclass(recipe.model, GatedModel):
+        fields = FieldOrder(parts["training"], vocabulary)
+        num_fields = fields.count
+        parts = {part: fields.arrange(samples, part) for part, samples in parts.items()}
+    parts = {part: samples.to(device) for part, samples in parts.items()}
 
     torch.manual_seed(seed)
-    model = recipe.build(len(vocabulary), recipe.dim).to(device)
+    model = recipe.build(len(vocabulary), num_fields).to(device)
     torch.nn.init.constant_(model.bias, task.baseline)
     print(f"{type(model).__name__}, {task.name}, on {device}", file=sys.stderr)
     result = fit(model, task, parts["training"], parts["validation"], recipe.settings, generator)

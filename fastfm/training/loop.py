@@ -13,9 +13,12 @@ from tqdm import tqdm
 
 from fastfm.data.samples import Samples
 from fastfm.models import Model
+from fastfm.models.gated import GatedModel
 from fastfm.training.tasks import Metrics, Task, format_metrics
 
 EVALUATION_BATCH = 16384
+# Attention holds a score for each pair of fields in a batch.
+MAX_FIELD_PAIRS = 1 << 25
 # Smaller gains still count for the best epoch, but do not keep training going.
 MIN_GAIN = 1e-4
 
@@ -58,7 +61,7 @@ def fit(
     """Trains on samples whose labels are the task's targets, and keeps the best epoch's weights."""
     optimizer = _optimizer(model, settings)
     # A small file still needs a few dozen steps an epoch.
-    batch_size = settings.batch_size or min(max(len(train) // 48, 32), 4096)
+    batch_size = settings.batch_size or _fitting(model, min(max(len(train) // 48, 32), 4096))
     history: list[Metrics] = []
     best_epoch, best_merit, best_state = 0, -math.inf, {}
     stale, seconds = 0, 0.0
@@ -92,11 +95,19 @@ def fit(
 @torch.no_grad()
 def evaluate(model: Model, task: Task, samples: Samples) -> Metrics:
     model.eval()
-    batches = torch.arange(len(samples), device=samples.ids.device).split(EVALUATION_BATCH)
+    order = torch.arange(len(samples), device=samples.ids.device)
+    batches = order.split(_fitting(model, EVALUATION_BATCH))
     outputs = torch.cat([model(*samples.take(index).inputs) for index in batches])
     if not outputs.isfinite().all():
         raise FloatingPointError("training diverged; try a smaller learning rate or L2")
     return task.metrics(outputs, samples.labels)
+
+
+def _fitting(model: Model, batch_size: int) -> int:
+    """The batch size, or a smaller one if the model has very many fields."""
+    if isinstance(model, GatedModel):
+        return max(1, min(batch_size, MAX_FIELD_PAIRS // model.num_fields**2))
+    return batch_size
 
 
 def _optimizer(model: Model, settings: Settings) -> torch.optim.Optimizer:

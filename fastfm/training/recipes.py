@@ -1,23 +1,32 @@
 """The settings that the trainer uses for each model, which may differ from the class's defaults."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from typing import Any
 
-from fastfm.models import FM, LR, NFM, Model
+from fastfm.models import DIFM, FIFM, FM, IFM, LR, NFM, DeepFIFM, Model
 from fastfm.training.loop import Settings
 
 
 @dataclass(frozen=True)
 class Recipe:
-    build: Callable[[int, int], Model]  # from the table's rows and dim
+    model: type[Model]
+    options: dict[str, Any] = field(default_factory=dict)
     settings: Settings = field(default_factory=Settings)
     dim: int = 16
 
+    def build(self, rows: int, num_fields: int | None) -> Model:
+        options: dict[str, Any] = {"dim": self.dim, "num_fields": num_fields, **self.options}
+        return self.model(rows, **options)
+
 
 RECIPES = {
-    "lr": Recipe(LR, Settings(lr=0.05)),
+    "lr": Recipe(LR, settings=Settings(lr=0.05)),
     "fm": Recipe(FM),
     # The NFM paper's regularisation; the class's two plain layers overfit sooner.
-    "nfm": Recipe(partial(NFM, hidden=(64,), batch_norm=True, pool_dropout=0.5, dropout=0.2)),
+    "nfm": Recipe(NFM, {"hidden": (64,), "batch_norm": True, "pool_dropout": 0.5, "dropout": 0.2}),
+    "fifm": Recipe(FIFM),
+    # These two also overfit with their classes' wider layers.
+    "deepfifm": Recipe(DeepFIFM, {"hidden": (128, 128), "batch_norm": True, "dropout": 0.3}),
+    "ifm": Recipe(IFM, {"hidden": (64,)}),
+    "difm": Recipe(DIFM),
 }

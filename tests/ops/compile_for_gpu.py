@@ -9,6 +9,7 @@ DRAWS of them at random. After changing a kernel, run it once with a thousand.
 
 import json
 import random
+import re
 import sys
 from types import SimpleNamespace
 
@@ -17,7 +18,7 @@ import triton
 from op_cases import CASES, DTYPES, leaves, random_case
 from triton.backends.compiler import GPUTarget
 
-from fastfm.ops import interaction, lookup
+from fastfm.ops import gate, interaction, lookup
 
 
 def main(architecture, draws):
@@ -43,10 +44,13 @@ def main(architecture, draws):
         return launch
 
     triton.JITFunction.__getitem__ = compile_only
-    interaction.choose_backend = lookup.choose_backend = lambda tensor: "triton"
+    for op in gate, interaction, lookup:
+        op.choose_backend = lambda tensor, past_limit=None: "reference" if past_limit else "triton"
 
     def run(case, shape, dtype):
         arguments = case.arguments(shape, dtype)
+        if "x" in arguments and shape[2] % 2:
+            arguments["x"] = arguments["x"].detach().to(rng.choice(DTYPES)).requires_grad_()
         if "values" in arguments:
             arguments["values"].requires_grad_(shape[2] % 2 == 0)
         with torch.no_grad():
@@ -56,7 +60,7 @@ def main(architecture, draws):
 
     rng = random.Random(architecture)
     for case in (random_case(rng) for _ in range(draws)):
-        fields = rng.choice([1, 2, 3, 10, 39, 200])
+        fields = rng.choice([1, 2, 3, 10, 39, 128, 200])
         dim = rng.choice([1, 2, 3, 8, 10, 16, 17, 40, 64, 130, 256])
         run(case, (3, fields, dim), rng.choice(DTYPES[:2] if case.sparse else DTYPES))
     for case in CASES:
@@ -72,7 +76,10 @@ def main(architecture, draws):
                 "name": kernel.name,
                 "has_binary": len(kernel.asm["cubin"]) > 0,
                 "asserts": "__assertfail" in kernel.asm["ptx"],
-                "fuses_multiply_add": "fma.rn" in kernel.asm["ptx"],
+                "fuses_multiply_add": bool(re.search(r"fma\.rn\.f(32|64)", kernel.asm["ptx"])),
+                "multiplies_matrices": "tt.dot" in kernel.asm["ttir"],
+                "uses_tf32": "tf32" in kernel.asm["ptx"],
+                "shared_bytes": kernel.metadata.shared,
             }
             for kernel in kernels.values()
         ],

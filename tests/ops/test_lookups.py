@@ -8,7 +8,7 @@ from op_cases import CASES, assert_matches_reference, leaves
 
 from fastfm import ops
 
-LOOKUPS = [case for case in CASES if case.op != "bi_interaction"]
+LOOKUPS = [case for case in CASES if case.looks_up]
 
 
 def having(word):

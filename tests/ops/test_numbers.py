@@ -21,7 +21,16 @@ def ragged(x):
     return ops.lookup_bi_interaction(ids.to(x.device), x, None, offsets.to(x.device))[0]
 
 
-each_way = pytest.mark.parametrize("pairs_of", [direct, looked_up, ragged])
+def gated(x):
+    return ops.gated_fm(x[None], x.new_ones(1, len(x)))
+
+
+def excited(x):
+    shut, gate = x.new_zeros(len(x), 1), x.new_ones(1, len(x))
+    return ops.se_fm(x[None], shut.T, shut, gate_bias=gate)
+
+
+each_way = pytest.mark.parametrize("pairs_of", [direct, looked_up, ragged, gated, excited])
 
 
 @each_way

@@ -18,6 +18,7 @@ from op_cases import (
 )
 
 from fastfm import reference
+from fastfm.ops.gate.inputs import TRITON_MAX_EXCITED
 
 
 def supports(case, dtype):
@@ -50,6 +51,8 @@ def test_dtypes(kernel, case, dtype):
     ids=str,
 )
 def test_shapes(kernel, case, shape):
+    if kernel.backend == "triton" and case.op.startswith("se_"):
+        shape = shape[0], min(shape[1], TRITON_MAX_EXCITED), shape[2]
     assert_matches_reference(case, case.arguments(shape, device=kernel.device))
 
 
@@ -67,7 +70,7 @@ def test_batches_that_span_threads(cpp, case, count, threads):
     assert_matches_reference(case, case.arguments((1500, 13, 20)))
 
 
-@pytest.mark.parametrize("case", [c for c in CASES if c.op != "bi_interaction"], ids=str)
+@pytest.mark.parametrize("case", [c for c in CASES if c.looks_up], ids=str)
 def test_table_larger_than_the_caches(cpp, case, threads):
     """Turns prefetching on, and pushes rows out of the merge's cache."""
     threads(2)

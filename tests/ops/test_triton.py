@@ -28,7 +28,9 @@ def test_every_kernel_compiles(architecture):
     for kernel in report["kernels"]:
         assert kernel["has_binary"]
         assert kernel["asserts"] == (kernel["name"] == "lookup_forward_kernel")
-        assert not kernel["fuses_multiply_add"]
+        assert kernel["multiplies_matrices"] or not kernel["fuses_multiply_add"]
+        assert not kernel["uses_tf32"]
+        assert kernel["shared_bytes"] <= 99 * 1024  # all that a consumer GPU has
     assert report["compiled_for_new_batch_sizes"] == 0
     # Only a grid's first axis may pass 65,535, so the batch must be on that one.
     assert report["tallest_grid"] <= 256 / 16

@@ -5,15 +5,13 @@ from torch import Tensor
 
 from fastfm import reference
 from fastfm.ops.backend import choose_backend
-from fastfm.ops.checks import FLOATS, check_tensor, wrong_shape
+from fastfm.ops.checks import check_fields
 from fastfm.ops.interaction.function import fused_bi_interaction
 
 
 def bi_interaction(x: Tensor) -> Tensor:
     """[B, F, K] -> [B, K]: the sum over i < j of x[:, i] * x[:, j]."""
-    check_tensor("x", x, FLOATS)
-    if x.ndim != 3 or x.shape[2] == 0:
-        raise wrong_shape("x", x, "[B, F, K] with K >= 1")
+    check_fields(x)
     backend = choose_backend(x)
     if backend == "reference":
         return reference.bi_interaction(x)

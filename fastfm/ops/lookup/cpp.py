@@ -6,12 +6,8 @@ import torch
 from torch import Tensor
 
 from fastfm.ops import cpu
-from fastfm.ops.checks import sum_dtype, with_dense_rows
+from fastfm.ops.checks import contiguous_as, sum_dtype, with_dense_rows
 from fastfm.ops.lookup.inputs import Gradients, LookupInputs, Wanted
-
-
-def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()
 
 
 def _laid_out(inputs: LookupInputs) -> tuple[Any, ...]:
@@ -20,10 +16,10 @@ def _laid_out(inputs: LookupInputs) -> tuple[Any, ...]:
     return (
         ids.contiguous(),
         with_dense_rows(weight),
-        None if values is None else _as(values, sum_dtype(weight.dtype)),
-        None if offsets is None else _as(offsets, torch.int64),
+        None if values is None else contiguous_as(values, sum_dtype(weight.dtype)),
+        None if offsets is None else contiguous_as(offsets, torch.int64),
         linear,
-        None if field_starts is None else _as(field_starts, torch.int64),
+        None if field_starts is None else contiguous_as(field_starts, torch.int64),
         padding_row,
         pooling,
     )

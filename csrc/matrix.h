@@ -1,0 +1,39 @@
+// Arithmetic on matrices that are small enough to stay in the cache, where a BLAS call would spend
+// its time setting up. A is float or double. Results never overlap inputs.
+#pragma once
+
+#include <cstdint>
+
+namespace fastfm {
+
+// Rows follow one another without gaps.
+template <class A>
+struct Matrix {
+  const A* data;
+  int64_t rows, columns;
+};
+
+// out = left @ right.
+template <class A>
+void multiply(Matrix<A> left, Matrix<A> right, A* out);
+
+// out = relu(left @ right). As in torch, NaN passes.
+template <class A>
+void multiply_relu(Matrix<A> left, Matrix<A> right, A* out);
+
+// out += left.T @ right.
+template <class A>
+void add_transposed_product(Matrix<A> left, Matrix<A> right, A* out);
+
+template <class A>
+void transpose(Matrix<A> matrix, A* out);
+
+// out[r] += the dot product of row r with the same row of `other`.
+template <class A>
+void add_row_dots(Matrix<A> matrix, const A* other, A* out);
+
+// Row r of out is scales[r] times row r.
+template <class A>
+void scale_rows(Matrix<A> matrix, const A* scales, A* out);
+
+}  // namespace fastfm

@@ -1,0 +1,272 @@
+"""The Triton kernels of the gated ops. An argument that is None switches its stage off.
+
+A program takes SAMPLES samples with all their fields, in tiles [HEIGHT, SAMPLES, COLUMNS] of x.
+Fields come first so that sums over them stay mostly within a thread. Numbers that belong to fields,
+such as the gate, are [HEIGHT, SAMPLES], which makes each layer of the excitation one tl.dot.
+"""
+
+import triton
+import triton.language as tl
+
+from fastfm.ops.gpu import join_pairs, join_totals, without
+
+# The smallest side of a tl.dot. Weights pass in strips this wide, since whole ones would spill.
+STRIP = tl.constexpr(16)
+
+
+@triton.jit
+def _per_field(
+    sample: tl.tensor, batch: int, FIELDS: tl.constexpr, HEIGHT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The offsets and mask of these samples in a tensor [B, F]."""
+    field = tl.arange(0, HEIGHT)[:, None]
+    return sample[None, :] * FIELDS + field, (field < FIELDS) & (sample < batch)[None, :]
+
+
+@triton.jit
+def _columns(
+    at: tl.tensor, inside: tl.tensor, start: int, DIM: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """From those in [B, F], the offsets and mask in [B, F, K] of the columns from `start`."""
+    column = start + tl.arange(0, COLUMNS)[None, None, :]
+    return at[:, :, None] * DIM + column, inside[:, :, None] & (column < DIM)
+
+
+@triton.jit
+def _dot(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.dot(left, right, input_precision="ieee", out_dtype=right.dtype)
+
+
+@triton.jit
+def _relu(x: tl.tensor) -> tl.tensor:
+    return tl.where(x < 0, 0.0, x)  # As in torch, NaN passes.
+
+
+@triton.jit
+def _squeeze(
+    x: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
+    DIM: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SUM: tl.constexpr,
+) -> tl.tensor:
+    sums = tl.zeros(at.shape, SUM)
+    for start in range(0, DIM, COLUMNS):
+        element, mask = _columns(at, inside, start, DIM, COLUMNS)
+        sums += tl.sum(tl.load(x + element, mask, 0.0).to(SUM), 2)
+    return sums * tl.full((), 1 / DIM, SUM)
+
+
+@triton.jit
+def _strip(numbers: tl.tensor, start: int) -> tl.tensor:
+    """[STRIP, SAMPLES]: the rows from `start`."""
+    if numbers.shape[0] > STRIP:
+        rows = start + tl.arange(0, STRIP)[:, None]
+        numbers = tl.gather(numbers, tl.broadcast_to(rows, (STRIP, numbers.shape[1])), 0)
+    return numbers
+
+
+@triton.jit
+def _layer(
+    weight: tl.tensor,
+    inputs: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    PADDED_OUTPUTS: tl.constexpr,
+) -> tl.tensor:
+    """weight @ inputs, where the weight is [OUTPUTS, INPUTS]."""
+    row = tl.arange(0, PADDED_OUTPUTS)[:, None]
+    outputs = tl.zeros((PADDED_OUTPUTS, inputs.shape[1]), inputs.dtype)
+    for start in range(0, INPUTS, STRIP):
+        column = start + tl.arange(0, STRIP)[None, :]
+        strip = tl.load(weight + row * INPUTS + column, (row < OUTPUTS) & (column < INPUTS), 0.0)
+        outputs += _dot(strip.to(inputs.dtype), _strip(inputs, start))
+    return outputs
+
+
+@triton.jit
+def _layer_backward(
+    weight: tl.tensor,
+    shares: tl.tensor,
+    inputs: tl.tensor,
+    grad: tl.tensor,
+    is_first_block: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+) -> tl.tensor:
+    """Adds to this program's share of the weight's gradient, and returns that of the inputs."""
+    column = tl.arange(0, inputs.shape[0])[None, :]
+    grad_inputs = tl.zeros_like(inputs)
+    for start in range(0, OUTPUTS, STRIP):
+        row = start + tl.arange(0, STRIP)[:, None]
+        at, inside = row * INPUTS + column, (row < OUTPUTS) & (column < INPUTS)
+        grad_strip = _strip(grad, start)
+        grad_inputs += _dot(tl.trans(tl.load(weight + at, inside, 0.0).to(grad.dtype)), grad_strip)
+        if shares is not None:
+            share = shares + tl.program_id(0) * (OUTPUTS * INPUTS) + at
+            so_far = tl.load(share, inside & ~is_first_block, 0.0)
+            tl.store(share, so_far + _dot(grad_strip, tl.trans(inputs)), inside)
+    return grad_inputs
+
+
+@triton.jit
+def _excite(
+    means: tl.tensor,
+    w1: tl.tensor,
+    w2: tl.tensor,
+    project: tl.tensor,
+    FIELDS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    UNITS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The output of each layer."""
+    hidden = _relu(_layer(w1, means, HIDDEN, FIELDS, UNITS))
+    excited = _relu(_layer(w2, hidden, FIELDS, HIDDEN, means.shape[0]))
+    gate = excited
+    if project is not None:
+        gate = _layer(project, excited, FIELDS, FIELDS, means.shape[0])
+    return hidden, excited, gate
+
+
+@triton.jit
+def _others(terms: tl.tensor) -> tl.tensor:
+    """For each field, the sum of the other fields' terms."""
+    high, low = tl.reduce((terms, tl.zeros_like(terms)), 0, join_totals)
+    return without(high[None, :, :], low[None, :, :], terms)
+
+
+@triton.jit(do_not_specialize=["batch"])
+def gate_forward_kernel(
+    x: tl.tensor,  # [B, F, K]
+    w1: tl.tensor,  # [R, F]
+    w2: tl.tensor,  # [F, R]
+    project: tl.tensor,  # [F, F]
+    bias: tl.tensor,  # [B, F]
+    first: tl.tensor,  # [B, F]
+    out: tl.tensor,  # [B] if POOLED, else [B, F, K]
+    gate_out: tl.tensor,  # [B, F]
+    batch: int,
+    POOLED: tl.constexpr,
+    FIELDS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    DIM: tl.constexpr,
+    SUM: tl.constexpr,
+    HEIGHT: tl.constexpr,  # F, padded
+    UNITS: tl.constexpr,  # R, padded
+    SAMPLES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    sample = tl.program_id(0).to(tl.int64) * SAMPLES + tl.arange(0, SAMPLES)
+    at, inside = _per_field(sample, batch, FIELDS, HEIGHT)
+    gate = tl.zeros((HEIGHT, SAMPLES), SUM)
+    if w1 is not None:
+        means = _squeeze(x, at, inside, DIM, COLUMNS, SUM)
+        gate = _excite(means, w1, w2, project, FIELDS, HIDDEN, UNITS)[2]
+    if bias is not None:
+        gate += tl.load(bias + at, inside, 0.0).to(SUM)
+
+    result = tl.zeros((SAMPLES,), SUM)
+    for start in range(0, DIM, COLUMNS):
+        element, mask = _columns(at, inside, start, DIM, COLUMNS)
+        terms = tl.load(x + element, mask, 0.0).to(SUM) * gate[:, :, None]
+        if POOLED:
+            result += tl.sum(tl.reduce((terms, tl.zeros_like(terms)), 0, join_pairs)[1], 1)
+        else:
+            tl.store(out + element, terms, mask)
+
+    if first is not None:
+        result += tl.sum(gate * tl.load(first + at, inside, 0.0).to(SUM), 0)
+    if POOLED:
+        tl.store(out + sample, result, sample < batch)
+    if gate_out is not None:
+        tl.store(gate_out + at, gate, inside)
+
+
+@triton.jit(do_not_specialize=["batch"])
+def gate_backward_kernel(
+    x: tl.tensor,
+    w1: tl.tensor,
+    w2: tl.tensor,
+    project: tl.tensor,
+    bias: tl.tensor,
+    first: tl.tensor,
+    grad_out: tl.tensor,
+    grad_gate_out: tl.tensor,
+    grad_x: tl.tensor,
+    grad_w1: tl.tensor,  # Each weight's gradient has one share for each program.
+    grad_w2: tl.tensor,
+    grad_project: tl.tensor,
+    grad_bias: tl.tensor,
+    grad_first: tl.tensor,
+    batch: int,
+    POOLED: tl.constexpr,
+    FIELDS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    DIM: tl.constexpr,
+    SUM: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    UNITS: tl.constexpr,
+    SAMPLES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    for block in tl.range(
+        tl.program_id(0), tl.cdiv(batch, SAMPLES), tl.num_programs(0), disable_licm=True
+    ):
+        sample = tl.cast(block, tl.int64) * SAMPLES + tl.arange(0, SAMPLES)
+        at, inside = _per_field(sample, batch, FIELDS, HEIGHT)
+        gate = tl.zeros((HEIGHT, SAMPLES), SUM)
+        if w1 is not None:
+            means = _squeeze(x, at, inside, DIM, COLUMNS, SUM)
+            hidden, excited, gate = _excite(means, w1, w2, project, FIELDS, HIDDEN, UNITS)
+        if bias is not None:
+            gate += tl.load(bias + at, inside, 0.0).to(SUM)
+
+        grad_gate = tl.zeros((HEIGHT, SAMPLES), SUM)
+        for start in range(0, DIM, COLUMNS):
+            element, mask = _columns(at, inside, start, DIM, COLUMNS)
+            fields = tl.load(x + element, mask, 0.0).to(SUM)
+            if POOLED:
+                grad_terms = _others(fields * gate[:, :, None])
+            else:
+                grad_terms = tl.load(grad_out + element, mask, 0.0).to(SUM)
+            grad_gate += tl.sum(fields * grad_terms, 2)
+        scale = gate
+        if POOLED:
+            upstream = tl.load(grad_out + sample, sample < batch, 0.0).to(SUM)[None, :]
+            if first is not None:
+                grad_gate += tl.load(first + at, inside, 0.0).to(SUM)
+            grad_gate, scale = grad_gate * upstream, gate * upstream
+        if grad_gate_out is not None:
+            grad_gate += tl.load(grad_gate_out + at, inside, 0.0).to(SUM)
+
+        if w1 is not None:
+            is_first = block == tl.program_id(0)
+            grad = grad_gate
+            if project is not None:
+                grad = _layer_backward(
+                    project, grad_project, excited, grad, is_first, FIELDS, FIELDS
+                )
+            grad = tl.where(excited <= 0, 0.0, grad)
+            grad = _layer_backward(w2, grad_w2, hidden, grad, is_first, FIELDS, HIDDEN)
+            grad = tl.where(hidden <= 0, 0.0, grad)
+            grad = _layer_backward(w1, grad_w1, means, grad, is_first, HIDDEN, FIELDS)
+            grad_sums = grad * tl.full((), 1 / DIM, SUM)
+
+        if grad_x is not None:
+            for start in range(0, DIM, COLUMNS):
+                element, mask = _columns(at, inside, start, DIM, COLUMNS)
+                if POOLED:
+                    grad_terms = _others(tl.load(x + element, mask, 0.0).to(SUM) * gate[:, :, None])
+                else:
+                    grad_terms = tl.load(grad_out + element, mask, 0.0).to(SUM)
+                grad_fields = grad_terms * scale[:, :, None]
+                if w1 is not None:
+                    grad_fields += grad_sums[:, :, None]
+                tl.store(grad_x + element, grad_fields, mask)
+        if grad_bias is not None:
+            tl.store(grad_bias + at, grad_gate, inside)
+        if grad_first is not None:
+            tl.store(grad_first + at, scale, inside)
+        # The next block reads the shares, perhaps from other threads than wrote them.
+        tl.debug_barrier()
