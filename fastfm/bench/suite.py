@@ -14,10 +14,11 @@ from fastfm.environment import describe_hardware
 from fastfm.models import FIELD_MODELS
 
 # Most of a run is torch.compile's time, so the quick one leaves most of the compiled passes out.
-QUICK = {(subject, FORWARD) for subject in PASSES if subject not in FIELD_MODELS}
+QUICK = {(subject, FORWARD) for subject in PASSES}
 QUICK |= {("bi_interaction", DENSE), ("lookup_bi_interaction", SPARSE), ("nfm", SPARSE)}
 MAX_BATCH = 1 << 20
 MAX_DENSE = 1 << 28
+MAX_FIELD_MODEL_BATCH = 4096
 
 
 def select_cases(
@@ -28,13 +29,19 @@ def select_cases(
         if subject not in PASSES:
             raise ValueError(f"cannot time {subject!r}; choose from {', '.join(PASSES)}")
     cases = [
-        Case(subject, mode, *shape, dtype)
-        for shape in map(_parse_shape, shapes)
-        for subject in subjects or PASSES
+        Case(subject, mode, workload, batch, dtype)
+        for workload, batch in map(_parse_shape, shapes)
+        for subject in subjects or _default_subjects(batch, quick)
         for mode in PASSES[subject]
-        if not quick or (subject, mode) in QUICK or (subjects and mode == FORWARD)
+        if not quick or (subject, mode) in QUICK
     ]
     return [case for case in cases if _can_run(case)]
+
+
+def _default_subjects(batch: int, quick: bool) -> list[str]:
+    """The models that weigh fields would take minutes, and gigabytes on a large batch."""
+    left_out = FIELD_MODELS if quick or batch > MAX_FIELD_MODEL_BATCH else []
+    return [subject for subject in PASSES if subject not in left_out]
 
 
 def _can_run(case: Case) -> bool:
