@@ -65,21 +65,34 @@ def test_nan_stays_in_its_sample(fused, name):
     assert logits.isnan().tolist() == [False, False, True, False]
 
 
-def train(model, ids, labels, steps):
-    optimizer = torch.optim.Adam(model.parameters(), 0.01, fused=True)
+def train(model, ids, labels, steps, optimizer=None):
+    optimizer = optimizer or torch.optim.Adam(model.parameters(), 0.01, fused=True)
     for batch in torch.randint(len(ids), (steps, 256)):
         optimizer.zero_grad()
         functional.binary_cross_entropy_with_logits(model(ids[batch]), labels[batch]).backward()
         optimizer.step()
 
 
+def planted_pair(a, b):
+    """Eight fields of 20 values, of which two matter. Guessing has a loss of 0.69."""
+    ids, (left, right) = torch.randint(20, (20_000, 8)), torch.randn(2, 20, 3)
+    return ids, torch.bernoulli((1.5 * left[ids[:, a]] * right[ids[:, b]]).sum(1).sigmoid())
+
+
+@each_model
+def test_plain_sgd_gets_started(name):
+    ids, labels = planted_pair(2, 5)
+    model = MODELS[name]([20] * 8, 8, **({"hidden": (16,)} if name in WITH_MLP else {}))
+    train(model, ids, labels, 1200, torch.optim.SGD(model.parameters(), 0.5))
+    assert functional.binary_cross_entropy_with_logits(model.eval()(ids), labels) < 0.65
+
+
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", ["fifm", "ifm"])
 def test_the_two_fields_that_matter_get_the_largest_gates(name, seed):
     torch.manual_seed(seed)
-    ids, (a, b) = torch.randint(20, (20_000, 8)), torch.randperm(8)[:2].tolist()
-    left, right = torch.randn(2, 20, 3)
-    labels = torch.bernoulli((1.5 * left[ids[:, a]] * right[ids[:, b]]).sum(1).sigmoid())
+    a, b = torch.randperm(8)[:2].tolist()
+    ids, labels = planted_pair(a, b)
     model = MODELS[name]([20] * 8, 8)
     train(model, ids, labels, steps=300)
     sizes = model.field_importance(ids[:2000]).abs().mean(0)

@@ -110,7 +110,7 @@ def test_squeeze_excitation_and_sefm(fused):
     torch.testing.assert_close(fm(x), reference.bi_interaction(reweight(x)).sum(1))
     result, gate = fm(x, first, return_gate=True)
     torch.testing.assert_close(result, fm(x) + (gate * first).sum(1))
-    with pytest.raises(ValueError, match="F = 8"):
+    with pytest.raises(ValueError, match=r"x must .* num_fields = 9"):
         fm(x[:, :8])
 
 

@@ -97,18 +97,34 @@ def test_test_rows_may_lack_a_field_or_have_new_features(train, tmp_path):
     assert logloss(lambda x, rng: [*[98, 99][: rng.randrange(3)], x[1], x[0]]) == lacking
 
 
+def test_a_missing_field_may_be_left_out_or_padded(train, tmp_path):
+    def some_missing(x, rng):
+        return [77 if rng.random() < 0.1 else feature for feature in x]
+
+    results = []
+    for spelling in "", "0:0":
+        path = write_fields(tmp_path / "rows", edit=some_missing)
+        path.write_text(path.read_text().replace("77:1", spelling))
+        results.append(train(path, "--model", "fifm", "--epochs", 4, "--device", "cpu")["test"])
+    assert results[0] == results[1]
+    assert results[0]["auc"] > 0.9
+
+
 def test_field_models_say_what_they_need(refusal, tmp_path):
     def refused(edit, part="rows"):
         files = {name: write_fields(tmp_path / name) for name in ("rows", "test")}
         write_fields(files[part], edit=edit)
         return refusal(files["rows"], "--test", files["test"], "--model", "fifm")
 
-    assert "from 2 to 3 features" in refused(lambda x, rng: x[rng.randrange(2) :])
+    assert "feature 99 is in none of the longest" in refused(
+        lambda x, rng: rng.choice([x, [x[0], 99]])
+    )
     assert "feature 0 stands at place 1 and at place 3" in refused(
         lambda x, rng: rng.sample([0, 1, 10, 11, 20], 3)
     )
-    assert "features 0 and 1, which are one field" in refused(lambda x, rng: [0, 1, 20], "test")
-    assert "up to 1,024 fields" in refused(lambda x, rng: range(1025))
+    assert "features 0 and 1, of the same field" in refused(lambda x, rng: [0, 1, 20], "test")
+    assert "test rows has feature 10 twice" in refused(lambda x, rng: [0, 10, 10], "test")
+    assert "the limit is 1,024" in refused(lambda x, rng: range(1025))
 
 
 def test_regression_reports_rmse_in_the_labels_units(train, tmp_path):

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from fastfm import ops
 from fastfm.layers.features import whole
+from fastfm.ops.checks import wrong_shape
 
 
 class SEWeights(nn.Module):
@@ -31,6 +32,12 @@ class SEWeights(nn.Module):
         self.w1[pairs : 2 * pairs] = -self.w1[:pairs]
         self.w2.uniform_(0.5 / hidden, 3.5 / hidden)
 
+    def check(self, x: Tensor) -> None:
+        """Names x, where the op would blame the weights."""
+        fields = self.w2.shape[0]
+        if isinstance(x, Tensor) and x.shape[1:2] != (fields,):
+            raise wrong_shape("x", x, f"[B, num_fields, K] with num_fields = {fields}")
+
     def extra_repr(self) -> str:
         return f"num_fields={self.w1.shape[1]}, hidden={self.w1.shape[0]}"
 
@@ -39,6 +46,7 @@ class SqueezeExcitation(SEWeights):
     """[B, F, K] -> [B, F, K]: each field times its gate, s_i x_i."""
 
     def forward(self, x: Tensor) -> Tensor:
+        self.check(x)
         return ops.se_reweight(x, self.w1, self.w2)
 
 
@@ -54,6 +62,7 @@ class SEFM(SEWeights):
         gate_bias: Tensor | None = None,
         return_gate: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
+        self.check(x)
         return ops.se_fm(
             x,
             self.w1,

@@ -44,6 +44,8 @@ class Model(nn.Module):
 class PairModel(Model):
     """A model with an embedding table beside its linear one."""
 
+    embedding_std = 0.01
+
     def __init__(
         self,
         features: Features,
@@ -55,7 +57,12 @@ class PairModel(Model):
     ) -> None:
         super().__init__(features, num_fields, pooling, sparse)
         self.embedding = FieldEmbedding(
-            self.linear.layout.features, dim, num_fields=num_fields, pooling=pooling, sparse=sparse
+            self.linear.layout.features,
+            dim,
+            num_fields=num_fields,
+            pooling=pooling,
+            sparse=sparse,
+            init_std=self.embedding_std,
         )
 
     def interact(

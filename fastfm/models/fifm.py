@@ -22,6 +22,9 @@ class FIFM(GatedModel):
     s is the gate of squeeze and excitation. `channels` names the terms of m to keep.
     """
 
+    # m is in proportion to e, so pairs grow with its fourth power. From 0.01, SGD cannot start.
+    embedding_std = 0.1
+
     def __init__(
         self,
         features: Features,

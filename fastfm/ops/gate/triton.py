@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastfm.ops import gpu
-from fastfm.ops.checks import sum_dtype
+from fastfm.ops.checks import contiguous_as, sum_dtype
 from fastfm.ops.gate.inputs import GateInputs, Gradients
 from fastfm.ops.gate.triton_kernels import STRIP, gate_backward_kernel, gate_forward_kernel
 
@@ -26,11 +26,13 @@ def _arguments(inputs: GateInputs, bytes_per_thread: int) -> dict[str, Any]:
     elements = WARPS * gpu.WARP * bytes_per_thread // sum_dtype(x.dtype).itemsize
     height = gpu.next_power_of_2(max(fields, least))
     columns = min(gpu.next_power_of_2(dim), elements // (height * least), gpu.MAX_COLUMNS)
+    # Triton cannot compile a float64 tl.dot of numbers that were loaded in fewer bits.
+    tensors = [
+        None if t is None else contiguous_as(t, x.dtype if x.dtype is torch.float64 else t.dtype)
+        for t in inputs[:6]
+    ]
     return {
-        **{
-            name: None if tensor is None else tensor.contiguous()
-            for name, tensor in zip(GateInputs._fields[:6], inputs[:6], strict=True)
-        },
+        **dict(zip(GateInputs._fields[:6], tensors, strict=True)),
         "batch": batch,
         "POOLED": inputs.pooled,
         "FIELDS": fields,

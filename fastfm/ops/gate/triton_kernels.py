@@ -25,11 +25,38 @@ def _per_field(
 
 @triton.jit
 def _columns(
-    at: tl.tensor, inside: tl.tensor, start: int, DIM: tl.constexpr, COLUMNS: tl.constexpr
+    block: tl.tensor,
+    batch: int,
+    start: int,
+    FIELDS: tl.constexpr,
+    DIM: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """From those in [B, F], the offsets and mask in [B, F, K] of the columns from `start`."""
-    column = start + tl.arange(0, COLUMNS)[None, None, :]
-    return at[:, :, None] * DIM + column, inside[:, :, None] & (column < DIM)
+    """The offsets and mask in [B, F, K] of a block's columns from `start`.
+
+    Samples and columns share one axis here, or Triton 3.6 would spread the fields over a warp.
+    """
+    field, place = tl.arange(0, TILE[0])[:, None], tl.arange(0, TILE[1] * TILE[2])[None, :]
+    sample, column = block * TILE[1] + place // TILE[2], start + place % TILE[2]
+    inside = (field < FIELDS) & ((sample < batch) & (column < DIM))
+    return (sample * (FIELDS * DIM) + column) + field * DIM, inside
+
+
+@triton.jit
+def _load_tile(
+    tensor: tl.tensor, element: tl.tensor, mask: tl.tensor, TILE: tl.constexpr, SUM: tl.constexpr
+) -> tl.tensor:
+    return tl.reshape(tl.load(tensor + element, mask, 0.0).to(SUM), TILE)
+
+
+@triton.jit
+def _load_or_zeros(
+    tensor: tl.tensor, at: tl.tensor, inside: tl.tensor, SUM: tl.constexpr
+) -> tl.tensor:
+    numbers = tl.zeros(at.shape, SUM)
+    if tensor is not None:
+        numbers = tl.load(tensor + at, inside, 0.0).to(SUM)
+    return numbers
 
 
 @triton.jit
@@ -45,16 +72,17 @@ def _relu(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _squeeze(
     x: tl.tensor,
-    at: tl.tensor,
-    inside: tl.tensor,
+    block: tl.tensor,
+    batch: int,
+    FIELDS: tl.constexpr,
     DIM: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    TILE: tl.constexpr,
     SUM: tl.constexpr,
 ) -> tl.tensor:
-    sums = tl.zeros(at.shape, SUM)
-    for start in range(0, DIM, COLUMNS):
-        element, mask = _columns(at, inside, start, DIM, COLUMNS)
-        sums += tl.sum(tl.load(x + element, mask, 0.0).to(SUM), 2)
+    sums = tl.zeros((TILE[0], TILE[1]), SUM)
+    for start in range(0, DIM, TILE[2]):
+        element, mask = _columns(block, batch, start, FIELDS, DIM, TILE)
+        sums += tl.sum(_load_tile(x, element, mask, TILE, SUM), 2)
     return sums * tl.full((), 1 / DIM, SUM)
 
 
@@ -157,23 +185,23 @@ def gate_forward_kernel(
     SAMPLES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    sample = tl.program_id(0).to(tl.int64) * SAMPLES + tl.arange(0, SAMPLES)
+    TILE: tl.constexpr = (HEIGHT, SAMPLES, COLUMNS)
+    block = tl.program_id(0).to(tl.int64)
+    sample = block * SAMPLES + tl.arange(0, SAMPLES)
     at, inside = _per_field(sample, batch, FIELDS, HEIGHT)
-    gate = tl.zeros((HEIGHT, SAMPLES), SUM)
+    gate = _load_or_zeros(bias, at, inside, SUM)
     if w1 is not None:
-        means = _squeeze(x, at, inside, DIM, COLUMNS, SUM)
-        gate = _excite(means, w1, w2, project, FIELDS, HIDDEN, UNITS)[2]
-    if bias is not None:
-        gate += tl.load(bias + at, inside, 0.0).to(SUM)
+        means = _squeeze(x, block, batch, FIELDS, DIM, TILE, SUM)
+        gate += _excite(means, w1, w2, project, FIELDS, HIDDEN, UNITS)[2]
 
     result = tl.zeros((SAMPLES,), SUM)
     for start in range(0, DIM, COLUMNS):
-        element, mask = _columns(at, inside, start, DIM, COLUMNS)
-        terms = tl.load(x + element, mask, 0.0).to(SUM) * gate[:, :, None]
+        element, mask = _columns(block, batch, start, FIELDS, DIM, TILE)
+        terms = _load_tile(x, element, mask, TILE, SUM) * gate[:, :, None]
         if POOLED:
             result += tl.sum(tl.reduce((terms, tl.zeros_like(terms)), 0, join_pairs)[1], 1)
         else:
-            tl.store(out + element, terms, mask)
+            tl.store(out + element, tl.reshape(terms, mask.shape), mask)
 
     if first is not None:
         result += tl.sum(gate * tl.load(first + at, inside, 0.0).to(SUM), 0)
@@ -210,33 +238,36 @@ def gate_backward_kernel(
     SAMPLES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    for block in tl.range(
-        tl.program_id(0), tl.cdiv(batch, SAMPLES), tl.num_programs(0), disable_licm=True
-    ):
-        sample = tl.cast(block, tl.int64) * SAMPLES + tl.arange(0, SAMPLES)
+    TILE: tl.constexpr = (HEIGHT, SAMPLES, COLUMNS)
+    blocks = tl.cdiv(batch, SAMPLES)
+    # Addresses hoisted out of this loop would fill the registers.
+    for number in tl.range(tl.program_id(0), blocks, tl.num_programs(0), disable_licm=True):
+        block = tl.cast(number, tl.int64)
+        sample = block * SAMPLES + tl.arange(0, SAMPLES)
         at, inside = _per_field(sample, batch, FIELDS, HEIGHT)
-        gate = tl.zeros((HEIGHT, SAMPLES), SUM)
+        gate = _load_or_zeros(bias, at, inside, SUM)
         if w1 is not None:
-            means = _squeeze(x, at, inside, DIM, COLUMNS, SUM)
-            hidden, excited, gate = _excite(means, w1, w2, project, FIELDS, HIDDEN, UNITS)
-        if bias is not None:
-            gate += tl.load(bias + at, inside, 0.0).to(SUM)
+            means = _squeeze(x, block, batch, FIELDS, DIM, TILE, SUM)
+            hidden, excited, projected = _excite(means, w1, w2, project, FIELDS, HIDDEN, UNITS)
+            gate += projected
+        scale = gate
+        if POOLED:
+            upstream = tl.load(grad_out + sample[None, :], sample[None, :] < batch, 0.0).to(SUM)
+            scale = gate * upstream
 
         grad_gate = tl.zeros((HEIGHT, SAMPLES), SUM)
         for start in range(0, DIM, COLUMNS):
-            element, mask = _columns(at, inside, start, DIM, COLUMNS)
-            fields = tl.load(x + element, mask, 0.0).to(SUM)
+            element, mask = _columns(block, batch, start, FIELDS, DIM, TILE)
+            fields = _load_tile(x, element, mask, TILE, SUM)
             if POOLED:
                 grad_terms = _others(fields * gate[:, :, None])
             else:
-                grad_terms = tl.load(grad_out + element, mask, 0.0).to(SUM)
+                grad_terms = _load_tile(grad_out, element, mask, TILE, SUM)
             grad_gate += tl.sum(fields * grad_terms, 2)
-        scale = gate
+        if first is not None:
+            grad_gate += tl.load(first + at, inside, 0.0).to(SUM)
         if POOLED:
-            upstream = tl.load(grad_out + sample, sample < batch, 0.0).to(SUM)[None, :]
-            if first is not None:
-                grad_gate += tl.load(first + at, inside, 0.0).to(SUM)
-            grad_gate, scale = grad_gate * upstream, gate * upstream
+            grad_gate *= upstream
         if grad_gate_out is not None:
             grad_gate += tl.load(grad_gate_out + at, inside, 0.0).to(SUM)
 
@@ -255,15 +286,15 @@ def gate_backward_kernel(
 
         if grad_x is not None:
             for start in range(0, DIM, COLUMNS):
-                element, mask = _columns(at, inside, start, DIM, COLUMNS)
+                element, mask = _columns(block, batch, start, FIELDS, DIM, TILE)
                 if POOLED:
-                    grad_terms = _others(tl.load(x + element, mask, 0.0).to(SUM) * gate[:, :, None])
+                    grad_terms = _others(_load_tile(x, element, mask, TILE, SUM) * gate[:, :, None])
                 else:
-                    grad_terms = tl.load(grad_out + element, mask, 0.0).to(SUM)
+                    grad_terms = _load_tile(grad_out, element, mask, TILE, SUM)
                 grad_fields = grad_terms * scale[:, :, None]
                 if w1 is not None:
                     grad_fields += grad_sums[:, :, None]
-                tl.store(grad_x + element, grad_fields, mask)
+                tl.store(grad_x + element, tl.reshape(grad_fields, mask.shape), mask)
         if grad_bias is not None:
             tl.store(grad_bias + at, grad_gate, inside)
         if grad_first is not None:
