@@ -17,7 +17,7 @@ if sysconfig.get_platform().endswith("x86_64"):
     ISA_FLAGS["avx512"] = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
 # csrc/pair_sum.h says why contraction is off.
-FLAGS = ["-O3", "-ffp-contract=off", "-fno-wrapv", "-Wall", "-Wextra"]
+FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-wrapv", "-Wall", "-Wextra"]
 LINK_FLAGS = []
 if os.environ.get("FASTFM_SANITIZE"):
     LINK_FLAGS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]

@@ -36,4 +36,6 @@ void with_dtype(DType dtype, Fn&& fn) {
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+constexpr int bit_width(uint64_t x) { return x ? 64 - __builtin_clzll(x) : 0; }
+
 }  // namespace fastfm

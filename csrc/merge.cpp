@@ -15,8 +15,6 @@ constexpr int64_t kMinEntriesPerThread = 2048;
 // Summing a hot row in runs keeps its rounding error small.
 constexpr int64_t kMaxBagsPerRun = 1 << 13;
 
-int bit_width(uint64_t x) { return x ? 64 - __builtin_clzll(x) : 0; }
-
 }  // namespace
 
 void MergedBags::merge(const Bags& bags) {

@@ -1,11 +1,17 @@
 // The Python module, built once for each instruction set. The callers in fastfm/ops have checked
 // shapes, dtypes and devices, and made contiguous whatever is read here without a stride.
+#include <pybind11/stl.h>
+
+#include <functional>
+
 #include "bi_interaction.h"
 #include "gate.h"
 #include "lookup.h"
 #include "memory.h"
+#include "row_merge.h"
 #include "tensor.h"
 #include "threads.h"
+#include "update.h"
 
 namespace fastfm {
 namespace {
@@ -79,11 +85,36 @@ Gate read_gate(const py::tuple& inputs) {
   return {read_fields(x), weights, bias.data(), first.data(), inputs[6].cast<bool>()};
 }
 
+// `inputs` is an Update, from fastfm/optim/inputs.py.
+Update read_update(const py::tuple& inputs) {
+  const auto rule = inputs[0].cast<std::string_view>();
+  const Tensor weight(inputs[1]), grad(inputs[3]), rows(inputs[4]), step(inputs[6]);
+  const auto state = inputs[5].cast<py::list>();
+  const auto s = inputs[7].cast<std::array<double, 8>>();
+
+  Update update{};
+  update.rule = rule == "sgd"       ? Rule::SGD
+                : rule == "adagrad" ? Rule::Adagrad
+                : rule == "rowwise" ? Rule::RowwiseAdagrad
+                                    : Rule::Adam;
+  update.settings = {s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7]};
+  update.step = step ? *step.data<float>() : 1;
+  update.grad_scale = inputs[8].is_none() ? 1 : inputs[8].cast<double>();
+  update.dtype = weight.float_dtype();
+  update.weight = weight.data();
+  for (size_t i = 0; i < state.size(); ++i) update.state[i] = Tensor(state[i]).data();
+  update.grad = grad.data();
+  update.rows = rows.data<int64_t>();
+  update.dim = inputs[2].cast<int64_t>();
+  update.count = grad.numel() / update.dim;
+  return update;
+}
+
 // Arguments are read first, with the GIL.
 template <class Kernel, class... Args>
 auto without_gil(Kernel kernel, const Args&... args) {
   const py::gil_scoped_release released;
-  return kernel(args...);
+  return std::invoke(kernel, args...);
 }
 
 void* data(handle tensor) { return Tensor(tensor).data(); }
@@ -143,6 +174,24 @@ PYBIND11_MODULE(FASTFM_MODULE, m) {
                 TableGradients{data(grad_weight), data(grad_linear)});
   });
   m.def("lookup_sparse_backward", sparse_backward);
+
+  // Local, since each instruction set's module has a class of this name.
+  py::class_<RowMerge>(m, "RowMerge", py::module_local())
+      .def_property_readonly("row_count", &RowMerge::row_count)
+      .def("list_rows", [](const RowMerge& merge,
+                           handle rows) { merge.list_rows(Tensor(rows).data<int64_t>()); })
+      .def("sum", [](const RowMerge& merge, handle values, handle sums) {
+        const Tensor source(values);
+        without_gil(&RowMerge::sum, merge, source.float_dtype(), source.data(), source.size(1),
+                    data(sums));
+      });
+  m.def("merge_rows", [](handle entry_rows, int64_t table_rows) {
+    const Tensor rows(entry_rows);
+    return without_gil([](auto... arguments) { return RowMerge(arguments...); },
+                       rows.data<int64_t>(), rows.numel(), table_rows);
+  });
+  m.def("apply_update",
+        [](const py::tuple& inputs) { without_gil(apply_update, read_update(inputs)); });
 }
 
 }  // namespace fastfm

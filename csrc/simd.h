@@ -2,6 +2,7 @@
 // that knows about instruction sets.
 #pragma once
 
+#include <cmath>
 #include <cstring>
 #include <utility>
 
@@ -196,6 +197,17 @@ FASTFM_INLINE inline Vec<T, Lanes> sum_each(int64_t first, int64_t end, const Fn
     Vec<T, Lanes> b{};
     if (first + kHalf < end) b = sum_each<T, Lanes, kHalf>(first + kHalf, end, vector);
     return interleave<kHalf, 0>(a, b, lanes) + interleave<kHalf, kHalf>(a, b, lanes);
+  }
+}
+
+// One instruction, since the build does not ask for errno.
+template <class V>
+FASTFM_INLINE inline V square_root(V x) {
+  if constexpr (std::is_floating_point_v<V>) {
+    return std::sqrt(x);
+  } else {
+    for (unsigned l = 0; l < sizeof(V) / sizeof(x[0]); ++l) x[l] = std::sqrt(x[l]);
+    return x;
   }
 }
 

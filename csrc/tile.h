@@ -28,6 +28,10 @@ struct Pack {
     for (int c = 0; c < Count; ++c) a.part[c] *= b.part[c];
     return a;
   }
+  FASTFM_INLINE friend Pack operator/(Pack a, const Pack& b) {
+    for (int c = 0; c < Count; ++c) a.part[c] /= b.part[c];
+    return a;
+  }
   FASTFM_INLINE friend Pack operator*(Pack a, A scale) {
     for (int c = 0; c < Count; ++c) a.part[c] *= scale;
     return a;
@@ -35,6 +39,12 @@ struct Pack {
   FASTFM_INLINE friend Pack operator+(Pack a, A shift) {
     for (int c = 0; c < Count; ++c) a.part[c] += shift;
     return a;
+  }
+
+  FASTFM_INLINE Pack sqrt() const {
+    Pack result;
+    for (int c = 0; c < Count; ++c) result.part[c] = square_root(part[c]);
+    return result;
   }
 
   FASTFM_INLINE Pack relu() const {
@@ -96,11 +106,12 @@ class Tile {
     if constexpr (Count > 1) __builtin_prefetch(offset_by(row, column_[Count - 1] + Lanes - 1));
   }
 
-  // x, with zeros in the columns that an earlier tile covers.
-  FASTFM_INLINE Values own_columns(Values x) const {
+  // x, but with those of `other` in the columns that an earlier tile covers.
+  FASTFM_INLINE Values own_columns(Values x, const Values& other = {}) const {
     if constexpr (Lanes > 1) {
       if (column_[0] < start_) {
-        for (int c = 0; c < Count; ++c) x.part[c] = from_lane(start_ - column_[c], x.part[c]);
+        for (int c = 0; c < Count; ++c)
+          x.part[c] = from_lane(start_ - column_[c], x.part[c], other.part[c]);
       }
     }
     return x;
@@ -121,10 +132,11 @@ class Tile {
   FASTFM_INLINE A sum(const Values& x) const { return sum_lanes<A, Lanes>(fold(x)); }
 
  private:
-  FASTFM_INLINE static Vec<A, Lanes> from_lane(A first, Vec<A, Lanes> x) {
+  FASTFM_INLINE static Vec<A, Lanes> from_lane(A first, Vec<A, Lanes> x,
+                                               Vec<A, Lanes> before = Vec<A, Lanes>{}) {
     Vec<A, Lanes> lane{};
     for (int l = 0; l < Lanes; ++l) lane[l] = l;
-    return lane >= first ? x : Vec<A, Lanes>{};
+    return lane >= first ? x : before;
   }
 
   int64_t start_;

@@ -98,7 +98,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--epochs", type=_number(int, 1), help="the most passes over the data")
     add("--batch-size", type=_number(int, 1), help="(default: by the number of rows)")
     add("--lr", type=_number(float, 1e-12), help="Adam's first learning rate")
-    add("--l2", type=_number(float, 0), help="weight decay on the tables")
+    add("--l2", type=_number(float, 0), help="weight decay on whole tables, with dense gradients")
     add("--seed", type=_number(int, 0, 2**63 - 1), default=0, help="(default: 0)")
     add("--device", help=device_help)
     add("--json", action="store_true", help="print the result as one JSON object")

@@ -30,7 +30,12 @@ def test_every_case_passes_its_check(dtype):
 
 def test_the_largest_tables_get_no_dense_gradient():
     cases = select_cases(["criteo-full:8"], ["fm"], "float32", quick=False)
-    assert [case.mode for case in cases] == ["forward", "sparse backward", "sparse + Adagrad"]
+    assert [case.mode for case in cases] == [
+        "forward",
+        "sparse backward",
+        "Adagrad step",
+        "Adam step",
+    ]
 
 
 def test_a_wrong_result_is_never_timed(monkeypatch):

@@ -11,13 +11,21 @@ from torch import Tensor, nn
 from fastfm import ops
 from fastfm.bench import stock
 from fastfm.bench.workloads import WORKLOADS
-from fastfm.layers import FieldAttention
+from fastfm.layers import FieldAttention, FieldEmbedding
 from fastfm.models import FIELD_MODELS, MODELS
 
 # Rotating them keeps the cache from being what is measured.
 BATCHES = 8
 
-FORWARD, DENSE, SPARSE, ADAGRAD = "forward", "backward", "sparse backward", "sparse + Adagrad"
+# Above this many numbers in a table, malloc, told to keep freed memory, would hold on to too many
+# copies of a dense gradient.
+MAX_DENSE = 1 << 28
+
+FORWARD, DENSE, SPARSE = "forward", "backward", "sparse backward"
+SGD, ADAGRAD, ADAM = "SGD step", "Adagrad step", "Adam step"
+# How often an update moves a row: it reads the gradient, and reads and writes weight and state.
+UPDATE_MOVES = {SGD: 3, ADAGRAD: 5, ADAM: 7}
+OPTIMIZER = "optim"  # the update alone, on the gradient of an nn.Embedding
 # The ops that take embeddings, x [B, F, K], and the shapes of their other arguments.
 FIELD_OPS = {
     "bi_interaction": (),
@@ -30,9 +38,11 @@ PASSES = {
     "embedding": (FORWARD, DENSE, SPARSE),
     "embedding_bag": (FORWARD, DENSE, SPARSE, ADAGRAD),
     "lookup_bi_interaction": (FORWARD, DENSE, SPARSE, ADAGRAD),
-    **dict.fromkeys(MODELS, (FORWARD, DENSE, SPARSE, ADAGRAD)),
+    OPTIMIZER: (SGD, ADAGRAD, ADAM),
+    "lr": (FORWARD, DENSE, SPARSE, ADAGRAD),
+    **dict.fromkeys(["fm", "nfm"], (FORWARD, DENSE, SPARSE, ADAGRAD, ADAM)),
     # Their dense layers outweigh the tables, so more passes would show nothing new.
-    **dict.fromkeys(FIELD_MODELS, (FORWARD, SPARSE)),
+    **dict.fromkeys(FIELD_MODELS, (FORWARD, ADAGRAD)),
 }
 
 
@@ -46,7 +56,17 @@ class Case:
 
     @property
     def sparse(self) -> bool:
-        return self.mode in (SPARSE, ADAGRAD)
+        return self.mode == SPARSE or self.mode in UPDATE_MOVES
+
+    @property
+    def rule(self) -> str:
+        """The optimiser's name, if the pass ends in an update."""
+        return self.mode.split()[0] if self.mode in UPDATE_MOVES else ""
+
+    @property
+    def fits_dense_gradients(self) -> bool:
+        workload = WORKLOADS[self.workload]
+        return self.subject in FIELD_OPS or workload.rows * workload.dim <= MAX_DENSE
 
 
 @dataclass(frozen=True)
@@ -61,15 +81,17 @@ class Work:
 @dataclass(frozen=True)
 class Setup:
     ours: Callable[..., Any]
-    stock: Callable[..., Any]
+    stock: Callable[[bool], Callable[..., Any]]  # from whether the tables' gradients are sparse
     batches: list[tuple[Tensor, ...]]
     parameters: list[Tensor]
+    tables: list[Tensor]
     work: Work
 
 
 def set_up(case: Case, device: torch.device) -> Setup:
     torch.manual_seed(0)
-    build = _set_up_field_op if case.subject in FIELD_OPS else _set_up_lookup
+    builders = {OPTIMIZER: _set_up_optimizer, **dict.fromkeys(FIELD_OPS, _set_up_field_op)}
+    build = builders.get(case.subject, _set_up_lookup)
     return build(case, device, getattr(torch, case.dtype))
 
 
@@ -92,7 +114,25 @@ def _set_up_field_op(case: Case, device: torch.device, dtype: torch.dtype) -> Se
     work = Work(one_way, flops=flops)
     if case.mode != FORWARD:
         work = Work(2 * one_way + inputs, flops=3 * flops)
-    return Setup(ours, theirs, batches, [], work)
+    return Setup(ours, lambda sparse: theirs, batches, [], [], work)
+
+
+def _set_up_optimizer(case: Case, device: torch.device, dtype: torch.dtype) -> Setup:
+    """Each batch is a gradient, and there is nothing to compute before the update."""
+    workload = WORKLOADS[case.workload]
+    table = nn.Embedding(workload.rows, workload.dim, sparse=True, device=device, dtype=dtype)
+    batches = []
+    for seed in range(BATCHES):
+        ids = workload.batch(case.batch, seed, device)[0]
+        rows = table(ids)
+        batches.append(torch.autograd.grad(rows, table.weight, torch.randn_like(rows)))
+    row_bytes = ids.unique().numel() * table.weight[0].nbytes
+    work = Work(ids.nbytes + rows.nbytes + (UPDATE_MOVES[case.mode] - 1) * row_bytes)
+    return Setup(_nothing, lambda sparse: _nothing, batches, [table.weight], [table.weight], work)
+
+
+def _nothing(gradient: Tensor) -> tuple[()]:
+    return ()
 
 
 def _set_up_lookup(case: Case, device: torch.device, dtype: torch.dtype) -> Setup:
@@ -110,20 +150,20 @@ def _set_up_lookup(case: Case, device: torch.device, dtype: torch.dtype) -> Setu
         model.to(device, dtype).eval()  # without dropout
         tables: list[Tensor] = [*model.tables()]
         parameters: list[Tensor] = [*model.parameters()]
-        ours, theirs = model, partial(stock.logits, model)
+        ours, theirs = model, lambda sparse: partial(stock.logits, model, sparse=sparse)
         multiplies = sum(_multiplies(module, fields) for module in model.modules())
     else:
         widths = [workload.dim, 1] if case.subject == "lookup_bi_interaction" else [workload.dim]
         parameters = tables = [
-            nn.Parameter(torch.empty(workload.rows, width, device=device, dtype=dtype))
-            for width in widths
+            FieldEmbedding(workload.rows, width).to(device, dtype).weight for width in widths
         ]
-        ours, theirs = (_over(getattr(s, case.subject), tables, case.sparse) for s in (ops, stock))
+        ours = _over(getattr(ops, case.subject), tables, case.sparse)
+        theirs = partial(_over, getattr(stock, case.subject), tables)
     for table in tables:
         nn.init.normal_(table, std=0.05)
 
     work = _lookup_work(case, ours, batches[0], tables, multiplies)
-    return Setup(ours, theirs, batches, parameters, work)
+    return Setup(ours, theirs, batches, parameters, tables, work)
 
 
 def _multiplies(module: nn.Module, fields: int) -> int:
@@ -156,8 +196,7 @@ def _lookup_work(
     flops = 2 * case.batch * multiplies
     if case.mode == FORWARD:
         return Work(one_way + rows, flops=flops)
-    # Adagrad reads the gradient, and reads and writes both the row and its accumulator.
-    row_moves = 2 + 5 * (case.mode == ADAGRAD)
+    row_moves = 2 + UPDATE_MOVES.get(case.mode, 0)
     zeroed = 0 if case.sparse else sum(table.nbytes for table in tables)
     return Work(2 * one_way + row_moves * rows, zeroed, 3 * flops)
 

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from fastfm.bench import timing
-from fastfm.bench.cases import ADAGRAD, BATCHES, FORWARD, Case, Setup, as_tuple, set_up
+from fastfm.bench.cases import BATCHES, FORWARD, OPTIMIZER, Case, Setup, as_tuple, set_up
+from fastfm.bench.updates import Step, update_steps
 from fastfm.models import MODELS
 from fastfm.ops.backend import use_backend
-
-Step = Callable[..., tuple[Tensor, ...]]
 
 
 @dataclass(frozen=True)
@@ -41,31 +40,30 @@ def measure(
     case: Case, device: torch.device, rates: timing.Rates, seconds: float, compile_stock: bool
 ) -> Iterator[Result]:
     setup = set_up(case, device)
-    functions = {"ours": setup.ours, "eager": setup.stock}
-    # torch.compile cannot return a sparse gradient.
-    if compile_stock and not case.sparse:
-        torch.compiler.reset()
-        functions["compiled"] = torch.compile(setup.stock, dynamic=False)
+    functions = _functions(case, setup, compile_stock)
     with torch.no_grad():
         upstream = tuple(map(torch.randn_like, as_tuple(setup.ours(*setup.batches[0]))))
     steps = {name: _step(case, setup, function, upstream) for name, function in functions.items()}
 
     with torch.set_grad_enabled(case.mode != FORWARD):
-        _check(case, steps, setup.batches[0])
-        if case.mode == ADAGRAD:
-            optimizer = torch.optim.Adagrad(setup.parameters, initial_accumulator_value=0.1)
-            steps = {name: _with_update(step, setup, optimizer) for name, step in steps.items()}
+        if upstream:
+            _check(case, steps, setup.batches[0])
+        if case.rule:
+            steps = update_steps(case, setup, functions, upstream)
         runs = {name: partial(_each_batch, step, setup) for name, step in steps.items()}
+        graphed = runs.pop("ours graphed", None)
         times = {"eager": timing.median_seconds(runs, device, seconds)}
-        # Coalescing a sparse gradient waits for the GPU, in a way that as_cuda_graph cannot see.
-        if device.type == "cuda" and case.mode != ADAGRAD:
-            captured = {name: timing.as_cuda_graph(run) for name, run in runs.items()}
+        if device.type == "cuda":
+            # torch's sparse updates wait for the GPU, in a way that as_cuda_graph cannot see.
+            names = [name for name in runs if not (case.rule and name == "eager")]
+            captured = {name: timing.as_cuda_graph(runs[name]) for name in names}
             graphs = {name: graph for name, graph in captured.items() if graph is not None}
             if "ours" in graphs:
+                graphs["ours"] = graphed or graphs["ours"]
                 times["graph"] = timing.median_seconds(graphs, device, seconds)
         peaks = {
-            name: timing.peak_bytes(partial(step, *setup.batches[0]), device)
-            for name, step in steps.items()
+            name: timing.peak_bytes(partial(steps[name], *setup.batches[0]), device)
+            for name in runs
         }
 
     work = setup.work
@@ -74,8 +72,22 @@ def measure(
     our_bytes = peaks.pop("ours")
     for launch, totals in times.items():
         each = {name: total / BATCHES * 1e6 for name, total in totals.items()}
-        calls = each["ours"], each.get("eager"), each.get("compiled")
+        eager = min((time for name, time in each.items() if "eager" in name), default=None)
+        calls = each["ours"], eager, each.get("compiled")
         yield Result(case, launch, *calls, floor, zeroing, our_bytes, min(peaks.values()))
+
+
+def _functions(case: Case, setup: Setup, compile_stock: bool) -> dict[str, Step]:
+    """Ours, and each way in which stock PyTorch can run the case."""
+    functions = {"ours": setup.ours, "eager": setup.stock(case.sparse)}
+    # A whole step may be faster with dense gradients, for which torch has fused optimisers.
+    if case.rule and case.subject != OPTIMIZER and case.fits_dense_gradients:
+        functions["eager dense"] = setup.stock(False)
+    # torch.compile cannot return a sparse gradient.
+    if compile_stock and (not case.sparse or "eager dense" in functions):
+        torch.compiler.reset()
+        functions["compiled"] = torch.compile(setup.stock(False), dynamic=False)
+    return functions
 
 
 def _step(
@@ -90,19 +102,6 @@ def _step(
         return *results, *torch.autograd.grad(results, setup.parameters or batch, upstream)
 
     return forward_and_backward
-
-
-def _with_update(step: Step, setup: Setup, optimizer: torch.optim.Optimizer) -> Step:
-    def update(*batch: Tensor) -> tuple[Tensor, ...]:
-        gradients = step(*batch)[-len(setup.parameters) :]
-        for parameter, gradient in zip(setup.parameters, gradients, strict=True):
-            parameter.grad = gradient
-        with torch.sparse.check_sparse_tensor_invariants(False):
-            optimizer.step()
-        optimizer.zero_grad()
-        return ()
-
-    return update
 
 
 def _each_batch(step: Step, setup: Setup) -> None:

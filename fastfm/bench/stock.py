@@ -50,9 +50,8 @@ def lookup_bi_interaction(
     return pairs, linear_term(ids, linear, values, sparse=sparse)
 
 
-def logits(model: Model, ids: Tensor, values: Tensor) -> Tensor:
+def logits(model: Model, ids: Tensor, values: Tensor, *, sparse: bool) -> Tensor:
     """What the model computes, from the same parameters."""
-    sparse = model.linear.sparse
     if isinstance(model, GatedModel):
         tables = model.embedding.weight, model.linear.weight
         e, first = (embedding(ids, table, values, sparse=sparse) for table in tables)

@@ -7,7 +7,7 @@ from typing import TextIO
 import torch
 
 from fastfm.bench import report, timing
-from fastfm.bench.cases import DENSE, FIELD_OPS, FORWARD, PASSES, SPARSE, Case
+from fastfm.bench.cases import ADAGRAD, DENSE, FORWARD, OPTIMIZER, PASSES, Case
 from fastfm.bench.measure import measure
 from fastfm.bench.workloads import WORKLOADS
 from fastfm.environment import describe_hardware
@@ -15,9 +15,8 @@ from fastfm.models import FIELD_MODELS
 
 # Most of a run is torch.compile's time, so the quick one leaves most of the compiled passes out.
 QUICK = {(subject, FORWARD) for subject in PASSES}
-QUICK |= {("bi_interaction", DENSE), ("lookup_bi_interaction", SPARSE), ("nfm", SPARSE)}
+QUICK |= {("bi_interaction", DENSE), (OPTIMIZER, ADAGRAD), ("nfm", ADAGRAD)}
 MAX_BATCH = 1 << 20
-MAX_DENSE = 1 << 28
 MAX_FIELD_MODEL_BATCH = 4096
 
 
@@ -47,10 +46,7 @@ def _default_subjects(batch: int, quick: bool) -> list[str]:
 def _can_run(case: Case) -> bool:
     if case.sparse:
         return case.dtype in ("float32", "float64")
-    # malloc, told to keep freed memory, holds on to many copies of a dense gradient.
-    workload = WORKLOADS[case.workload]
-    has_table = case.subject not in FIELD_OPS
-    return not (case.mode == DENSE and has_table and workload.rows * workload.dim > MAX_DENSE)
+    return case.mode != DENSE or case.fits_dense_gradients
 
 
 def _parse_shape(shape: str) -> tuple[str, int]:

@@ -38,6 +38,10 @@ class use_backend:
         _forced.names = _forced.names[:-1]
 
 
+def forced_backends() -> tuple[str, ...]:
+    return _forced.names
+
+
 def choose_backend(tensor: Tensor, past_triton_limit: str | None = None) -> str:
     """The back end for an op whose inputs are on this tensor's device.
 

@@ -1,4 +1,4 @@
-"""What all Triton kernels share: the launch, the tile rule, and pair sums that do not cancel."""
+"""What all Triton kernels share: the launch, the tile rule, pair sums and adding to rows."""
 
 from typing import Any
 
@@ -73,3 +73,26 @@ def join_pairs(
 def without(high: tl.tensor, low: tl.tensor, term: tl.tensor) -> tl.tensor:
     """The sum of a total's other terms, however much smaller than this one they are."""
     return (high - term) + low
+
+
+@triton.jit
+def add_to_rows(
+    target: tl.tensor,
+    row: tl.tensor,
+    present: tl.tensor,
+    column: tl.tensor,
+    grad: tl.tensor,
+    DIM: tl.constexpr,
+) -> None:
+    """Adds grad [entries, columns] to each entry's row of a table, where `row` is [entries, 1]."""
+    is_column = column < DIM
+    # Atomics queue on a hot row. The tile's first ids are likely to be the hot ones, so the
+    # entries that equal them are summed here first.
+    lane = tl.arange(0, row.shape[0])[:, None]
+    for leader in tl.static_range(3):
+        hot = tl.max(tl.where(present & (lane == leader), row, -1), 0, keep_dims=True)
+        same = present & (row == hot)
+        merged = tl.sum(tl.where(same, grad, 0.0), 0, keep_dims=True)
+        tl.atomic_add(target + hot * DIM + column, merged, is_column & (hot >= 0), "relaxed")
+        present &= ~same
+    tl.atomic_add(target + row * DIM + column, grad, present & is_column, "relaxed")

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from fastfm import optim
 from fastfm.data.samples import Samples
 from fastfm.models import Model
 from fastfm.models.gated import GatedModel
+from fastfm.training.step import TrainStep
 from fastfm.training.tasks import Metrics, Task, format_metrics
 
 EVALUATION_BATCH = 16384
@@ -60,6 +62,7 @@ def fit(
 ) -> Fit:
     """Trains on samples whose labels are the task's targets, and keeps the best epoch's weights."""
     optimizer = _optimizer(model, settings)
+    step = TrainStep(model, optimizer, task.loss)
     # A small file still needs a few dozen steps an epoch.
     batch_size = settings.batch_size or _fitting(model, min(max(len(train) // 48, 32), 4096))
     history: list[Metrics] = []
@@ -70,7 +73,7 @@ def fit(
         order = torch.randperm(len(train), generator=generator).to(train.ids.device)
         batches = order.split(min(batch_size, len(train)))
         start = time.perf_counter()
-        loss = _train_epoch(model, task, optimizer, train, batches, f"epoch {epoch}")
+        loss = _train_epoch(step, train, batches, f"epoch {epoch}")
         seconds += time.perf_counter() - start
         history.append(evaluate(model, task, valid))
         print(
@@ -118,26 +121,15 @@ def _optimizer(model: Model, settings: Settings) -> torch.optim.Optimizer:
         {"params": tables, "weight_decay": settings.l2},
         {"params": others},
     ]
-    return torch.optim.Adam(groups, lr=settings.lr, fused=True)
+    return optim.Adam(groups, lr=settings.lr)
 
 
-def _train_epoch(
-    model: Model,
-    task: Task,
-    optimizer: torch.optim.Optimizer,
-    train: Samples,
-    batches: tuple[Tensor, ...],
-    title: str,
-) -> float:
+def _train_epoch(step: TrainStep, train: Samples, batches: tuple[Tensor, ...], title: str) -> float:
     """Returns the mean loss."""
-    model.train()
+    step.model.train()
     total = torch.zeros((), dtype=torch.float64, device=train.ids.device)
     # The bar shows only on a terminal, and only if the epoch is slow.
     for index in tqdm(batches, title, leave=False, disable=None, delay=1, unit="batch"):
         batch = train.take(index)
-        loss = task.loss(model(*batch.inputs), batch.labels)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        total.add_(loss.detach(), alpha=len(batch))
+        total.add_(step(*batch.inputs, target=batch.labels), alpha=len(batch))
     return float(total) / len(train)

@@ -16,7 +16,8 @@ class Recipe:
 
     def build(self, rows: int, num_fields: int | None) -> Model:
         options: dict[str, Any] = {"dim": self.dim, "num_fields": num_fields, **self.options}
-        return self.model(rows, **options)
+        # L2 is to decay whole tables, and a sparse gradient would decay only its own rows.
+        return self.model(rows, sparse=not self.settings.l2, **options)
 
 
 RECIPES = {

@@ -11,6 +11,7 @@ import json
 import random
 import re
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -18,6 +19,7 @@ import triton
 from op_cases import CASES, DTYPES, leaves, random_case
 from triton.backends.compiler import GPUTarget
 
+from fastfm import optim
 from fastfm.ops import gate, interaction, lookup
 
 
@@ -44,7 +46,7 @@ def main(architecture, draws):
         return launch
 
     triton.JITFunction.__getitem__ = compile_only
-    for op in gate, interaction, lookup:
+    for op in gate, interaction, lookup, optim.gradients:
         op.choose_backend = lambda tensor, past_limit=None: "reference" if past_limit else "triton"
 
     def run(case, shape, dtype):
@@ -58,17 +60,32 @@ def main(architecture, draws):
         results = case(arguments)
         torch.autograd.grad(results, leaves(arguments), results)
 
+    def update(entries, dim, dtype, sparse, kind=optim.Adam, **options):
+        weight = torch.zeros(5, dim, dtype=dtype, requires_grad=True)
+        rows = torch.nn.functional.embedding(torch.zeros(entries).long(), weight, sparse=sparse)
+        rows.sum().backward()
+        kind([weight], **options).step()
+
     rng = random.Random(architecture)
     for case in (random_case(rng) for _ in range(draws)):
         fields = rng.choice([1, 2, 3, 10, 39, 128, 200])
         dim = rng.choice([1, 2, 3, 8, 10, 16, 17, 40, 64, 130, 256])
         run(case, (3, fields, dim), rng.choice(DTYPES[:2] if case.sparse else DTYPES))
+        if rng.random() < 0.5:
+            kind = rng.choice(
+                [optim.SGD, optim.Adagrad, partial(optim.Adagrad, rowwise=True), optim.Adam]
+            )
+            limit = rng.choice([None, 1.0])
+            update(3, dim, rng.choice(DTYPES), rng.random() < 0.7, kind, max_grad_norm=limit)
+    update(3, 16, torch.float32, True)
     for case in CASES:
         run(case, (3, 39, 16), torch.float32)
     before = len(kernels)
     for case in CASES:
         for batch in (1, 16, 4097):
             run(case, (batch, 39, 16), torch.float32)
+    for entries in (1, 16, 4097):
+        update(entries, 16, torch.float32, True)
 
     report = {
         "kernels": [

@@ -27,8 +27,12 @@ def test_every_kernel_compiles(architecture):
     assert {k["name"] for k in report["kernels"]} == set(re.findall(r"def (\w+_kernel)\(", sources))
     for kernel in report["kernels"]:
         assert kernel["has_binary"]
-        assert kernel["asserts"] == (kernel["name"] == "lookup_forward_kernel")
-        assert kernel["multiplies_matrices"] or not kernel["fuses_multiply_add"]
+        assert kernel["asserts"] == (
+            kernel["name"] in ("lookup_forward_kernel", "claim_rows_kernel")
+        )
+        # Products of matrices, and Adam's exp and log, may fuse; pair sums must not.
+        may_fuse = kernel["multiplies_matrices"] or kernel["name"] == "update_kernel"
+        assert may_fuse or not kernel["fuses_multiply_add"]
         assert not kernel["uses_tf32"]
         assert kernel["shared_bytes"] <= 99 * 1024  # all that a consumer GPU has
     assert report["compiled_for_new_batch_sizes"] == 0

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fastfm.ops.gpu import join_pairs, join_totals, without
+from fastfm.ops.gpu import add_to_rows, join_pairs, join_totals, without
 
 SIZES = ["entries", "bags", "table_rows", "padding_row"]
 
@@ -151,20 +151,11 @@ def write_rows(
     LISTED: tl.constexpr,
 ) -> None:
     """Lists grad [ENTRIES, columns] at `place`, or adds it to `row` of a table."""
-    is_column = column < DIM
     if LISTED:
-        tl.store(target + place * DIM + column, tl.where(present, grad, 0.0), inside & is_column)
+        mask = inside & (column < DIM)
+        tl.store(target + place * DIM + column, tl.where(present, grad, 0.0), mask)
     else:
-        # Atomics queue on a hot row. The tile's first ids are likely to be the hot ones, so the
-        # entries that equal them are summed here first.
-        lane = tl.arange(0, row.shape[0])[:, None]
-        for leader in tl.static_range(3):
-            hot = tl.max(tl.where(present & (lane == leader), row, -1), 0, keep_dims=True)
-            same = present & (row == hot)
-            merged = tl.sum(tl.where(same, grad, 0.0), 0, keep_dims=True)
-            tl.atomic_add(target + hot * DIM + column, merged, is_column & (hot >= 0), "relaxed")
-            present &= ~same
-        tl.atomic_add(target + row * DIM + column, grad, present & is_column, "relaxed")
+        add_to_rows(target, row, present, column, grad, DIM)
 
 
 @triton.jit(do_not_specialize=[*SIZES, "width"])

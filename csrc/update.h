@@ -1,0 +1,29 @@
+// The optimisers' update rules, on all of a parameter or on some of its rows.
+#pragma once
+
+#include "dtype.h"
+
+namespace fastfm {
+
+enum class Rule { SGD, Adagrad, RowwiseAdagrad, Adam };
+
+// fastfm/optim/inputs.py describes these.
+struct Settings {
+  double lr, lr_decay, eps, decay, decoupled_decay, beta1, beta2, sign;
+};
+
+struct Update {
+  Rule rule;
+  Settings settings;
+  double step, grad_scale;
+  DType dtype;
+  void* weight;         // [V, dim]
+  void* state[2];       // in the dtype of sums: [V, dim], or [V] if row-wise; null if unused
+  const void* grad;     // [count, dim]: with rows in the dtype of sums, and else in the weight's
+  const int64_t* rows;  // [count], distinct; null for all rows
+  int64_t count, dim;
+};
+
+void apply_update(const Update& update);
+
+}  // namespace fastfm
