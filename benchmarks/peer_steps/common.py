@@ -1,0 +1,91 @@
+"""What the peers' modules share: the batches, our training step and the timing."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+import fastfm
+from fastfm.bench import timing
+from fastfm.bench.cases import BATCHES
+from fastfm.bench.timing import Run
+from fastfm.bench.workloads import WORKLOADS, Workload
+
+CPU = torch.device("cpu")
+HIDDEN = (128, 128)
+LR = 0.01
+INIT_STD = 0.01
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    batch: int
+    device: torch.device
+    seconds: float
+
+    @property
+    def workload(self) -> Workload:
+        return WORKLOADS[self.name]
+
+    @cached_property
+    def batches(self) -> list[tuple[Tensor, ...]]:
+        """Global ids [B, F], values [B, F], labels [B]."""
+        return [self.workload.batch(self.batch, seed, self.device) for seed in range(BATCHES)]
+
+    def local(self, ids: Tensor) -> Tensor:
+        """Ids [B, F] that count from 0 in each field."""
+        sizes = ids.new_tensor(self.workload.field_sizes)
+        return ids - (sizes.cumsum(0) - sizes)
+
+
+@dataclass(frozen=True)
+class Result:
+    """Microseconds a batch. `device` is where both sides ran."""
+
+    ours_us: float
+    peer_us: float
+    note: str
+    device: torch.device
+
+
+def each_batch(step: Callable[..., object], batches: Iterable[Sequence[Tensor]]) -> Run:
+    """The batches are made here, so that no side is timed converting them."""
+    ready = list(batches)
+
+    def run() -> None:
+        for batch in ready:
+            step(*batch)
+
+    return run
+
+
+def our_training(task: Task, model_class: type[nn.Module]) -> Run:
+    options = {"hidden": HIDDEN} if model_class is fastfm.NFM else {}
+    model = model_class(task.workload.rows, task.workload.dim, sparse=True, **options)
+    optimizer = fastfm.optim.Adagrad(model.to(task.device).parameters(), lr=LR)
+    step = fastfm.TrainStep(model, optimizer, functional.binary_cross_entropy_with_logits)
+    return each_batch(lambda ids, values, labels: step(ids, values, target=labels), task.batches)
+
+
+def dense_training(task: Task, model: nn.Module, id_dtype: torch.dtype) -> Run:
+    """For a model that takes each field's own ids, gives probabilities and has dense gradients."""
+    can_fuse = task.device.type == "cpu" or torch.__version__ >= "2.13"
+    options = {"fused": True} if can_fuse else {"foreach": True}
+    optimizer = torch.optim.Adagrad(model.to(task.device).parameters(), lr=LR, **options)
+
+    def step(ids: Tensor, labels: Tensor) -> None:
+        functional.binary_cross_entropy(model(ids).view(-1), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return each_batch(step, ((task.local(ids).to(id_dtype), y) for ids, _, y in task.batches))
+
+
+def compare(task: Task, ours: Run, peer: Run, note: str) -> Result:
+    seconds = timing.median_seconds({"ours": ours, "peer": peer}, task.device, task.seconds)
+    ours_us, peer_us = (1e6 * seconds[side] / BATCHES for side in ("ours", "peer"))
+    return Result(ours_us, peer_us, note, task.device)

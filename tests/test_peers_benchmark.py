@@ -1,0 +1,77 @@
+"""benchmarks/peers.py, with every peer hidden, whether or not it is installed."""
+
+import csv
+import importlib
+import sys
+from pathlib import Path
+
+import pytest
+
+import fastfm
+from fastfm.bench import timing
+
+COLUMNS = "peer,version,job,workload,batch,ours_us,peer_us,speedup,note,hardware"
+TINY = ["--workload", "frappe:4", "--device", "cpu"]
+
+
+@pytest.fixture
+def peers(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent.parent / "benchmarks")
+    for module in ("torchfm", "deepctr_torch", "fbgemm_gpu", "xlearn"):
+        monkeypatch.setitem(sys.modules, module, None)
+    return importlib.import_module("peers")
+
+
+def run(peers, folder, *options):
+    path = folder / "peers.csv"
+    peers.main([*TINY, "--csv", str(path), *options])
+    lines = path.read_text().splitlines()
+    assert lines[0] == COLUMNS
+    return list(csv.DictReader(lines))
+
+
+def test_a_missing_peer_is_reported(peers, tmp_path, capsys):
+    rows = run(peers, tmp_path)
+    names = ["torchfm", "torchfm", "deepctr", "deepctr", "fbgemm", "fbgemm", "xlearn"]
+    assert [row["peer"] for row in rows] == names
+    for row in rows:
+        assert (row["workload"], row["batch"], row["note"]) == ("frappe", "4", "not installed")
+        assert row["version"] == row["ours_us"] == row["peer_us"] == row["speedup"] == ""
+        assert "threads" in row["hardware"]
+    assert capsys.readouterr().out.count("not installed") == len(rows)
+
+
+def test_a_row_holds_the_time_of_one_batch(peers, tmp_path, monkeypatch):
+    """Our step really runs, on both sides, but the clock is made up."""
+    common = importlib.import_module("peer_steps.common")
+
+    def job(task):
+        sides = (common.our_training(task, model) for model in (fastfm.FM, fastfm.NFM))
+        return common.compare(task, *sides, "a note")
+
+    def median_seconds(runs, device, budget):
+        for side in runs.values():
+            side()
+        return {"ours": 0.008, "peer": 0.02}
+
+    monkeypatch.setitem(peers.PEERS, "twin", peers.Peer("pytest", {"step": job}))
+    monkeypatch.setattr(timing, "median_seconds", median_seconds)
+    monkeypatch.setattr(timing, "reset_memory", lambda: None)
+    (row,) = run(peers, tmp_path, "--only", "twin")
+    assert (row["ours_us"], row["peer_us"], row["speedup"]) == ("1000.0", "2500.0", "2.5")
+    assert (row["version"], row["note"]) == (pytest.__version__, "a note")
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "message"),
+    [
+        ("--only", "libfm", "there is no peer 'libfm'"),
+        ("--workload", "criteo", "a workload is NAME:BATCH"),
+        ("--device", "tpu", "there is no device 'tpu'"),
+        ("--csv", ".", "directory"),
+    ],
+)
+def test_a_bad_option_is_refused(peers, capsys, option, value, message):
+    with pytest.raises(SystemExit, match="2"):
+        peers.main([*TINY, option, value])
+    assert message in capsys.readouterr().err
