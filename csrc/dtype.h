@@ -34,6 +34,12 @@ void with_dtype(DType dtype, Fn&& fn) {
   }
 }
 
+// The same, where the dtype is float32 or float64.
+template <class Fn>
+void with_wide_dtype(DType dtype, Fn&& fn) {
+  dtype == DType::Float64 ? fn(double{}) : fn(float{});
+}
+
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 constexpr int bit_width(uint64_t x) { return x ? 64 - __builtin_clzll(x) : 0; }

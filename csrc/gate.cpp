@@ -41,16 +41,18 @@ class Slice {
   using A = Acc<T>;
 
  public:
-  Slice(const Gate& gate, const SeLayers<A>& layers, int64_t begin, int64_t end)
+  Slice(const Gate& gate, const NetworkForward<A>& excitation, int64_t begin, int64_t end)
       : gate_(gate),
         fields_(gate.x.count),
         sample_size_(fields_ * gate.x.dim),
         begin_(begin),
         end_(end),
         block_(std::min(end - begin, samples_per_block(sample_size_ * sizeof(T), excited()))),
-        excitation_(layers, block_),
+        excitation_(excitation),
+        activations_(block_ * activation_count(gate.excitation)),
         per_sample_(block_),
-        sums_(per_field()),
+        means_(per_field()),
+        shifts_(per_field()),
         biased_(per_field()) {
     with_tile<A>(gate.x.dim, [&](auto tag) {
       using Passes = TiledGatePasses<T, typename decltype(tag)::type>;
@@ -66,7 +68,8 @@ class Slice {
       if (gate_out) round_to(gate_out + at, gate.data, x.samples * fields_);
       if (gate_.pooled) {
         passes_->gated_sum(x, gate.data, per_sample_.data());
-        if (gate_.first) add_row_dots(gate, element<const A>(gate_.first, at), per_sample_.data());
+        if (gate_.first)
+          add_row_dots(gate, element<const A>(gate_.first, at), fields_, per_sample_.data());
         round_to(out + b, per_sample_.data(), x.samples);
       } else {
         passes_->reweight(x, gate.data, nullptr, out + b * sample_size_);
@@ -74,7 +77,8 @@ class Slice {
     }
   }
 
-  void pooled_backward(const T* grad_out, const T* grad_gate_out, const GateGradients& target) {
+  void pooled_backward(const T* grad_out, const T* grad_gate_out, const GateGradients& target,
+                       NetworkBackward<A>& share) {
     AlignedVector<A> others(block_ * sample_size_);
     std::vector<A> dots = per_field(), gate_scratch = per_field(), first_scratch = per_field();
     for (int64_t b = begin_; b < end_; b += block_) {
@@ -90,33 +94,34 @@ class Slice {
       scale_rows({dots.data(), x.samples, fields_}, per_sample_.data(), grad_gate);
       scale_rows(gate, per_sample_.data(), grad_first);
       if (grad_gate_out) add_to(grad_gate, grad_gate_out + at, count);
-      const A* grad_sums = excited() ? excitation_.backward(grad_gate, target.weights) : nullptr;
+      const A* shifts = excited() ? excitation_backward(share, x.samples, grad_gate) : nullptr;
       if (target.x) {
-        passes_->reweight_wide(dense(others.data(), x.samples), grad_first, grad_sums,
+        passes_->reweight_wide(dense(others.data(), x.samples), grad_first, shifts,
                                element<T>(target.x, b * sample_size_));
       }
     }
   }
 
-  void reweight_backward(const T* grad_out, const GateGradients& target) {
+  void reweight_backward(const T* grad_out, const GateGradients& target,
+                         NetworkBackward<A>& share) {
     std::vector<A> grad_gate = per_field();
     for (int64_t b = begin_; b < end_; b += block_) {
       const Rows<T> x = start_block(b, 2, grad_out, target.x);
       const Matrix<A> gate = gate_of(b, x);
       const T* const upstream = grad_out + b * sample_size_;
       passes_->dot(x, upstream, grad_gate.data());
-      const A* grad_sums = excitation_.backward(grad_gate.data(), target.weights);
+      const A* shifts = excitation_backward(share, x.samples, grad_gate.data());
       if (target.x) {
-        passes_->reweight(dense(upstream, x.samples), gate.data, grad_sums,
+        passes_->reweight(dense(upstream, x.samples), gate.data, shifts,
                           element<T>(target.x, b * sample_size_));
       }
     }
   }
 
-  const Excitation<A>& excitation() const { return excitation_; }
+  int64_t block() const { return block_; }
 
  private:
-  bool excited() const { return gate_.weights.hidden > 0; }
+  bool excited() const { return !gate_.excitation.empty(); }
 
   std::vector<A> per_field() const {
     return std::vector<A>(block_ * fields_ + GatePasses<T>::kSlack);
@@ -146,18 +151,27 @@ class Slice {
   Matrix<A> gate_of(int64_t b, Rows<T> x) {
     const A* const bias = element<const A>(gate_.bias, b * fields_);
     if (!excited()) return {bias, x.samples, fields_};
-    passes_->squeeze(x, sums_.data());
-    const A* const gate = excitation_.forward({sums_.data(), x.samples, fields_});
+    passes_->squeeze(x, means_.data());
+    const A* const gate = excitation_.run({means_.data(), x.samples, fields_}, activations_.data());
     if (!bias) return {gate, x.samples, fields_};
     std::transform(bias, bias + x.samples * fields_, gate, biased_.data(), std::plus<A>());
     return {biased_.data(), x.samples, fields_};
   }
 
-  const Gate gate_;
+  // The gradient that reaches each element of a field through the field's mean.
+  const A* excitation_backward(NetworkBackward<A>& share, int64_t samples, const A* grad_gate) {
+    share.run({means_.data(), samples, fields_}, activations_.data(), grad_gate, shifts_.data());
+    const A scale = A(1) / gate_.x.dim;
+    for (A& shift : shifts_) shift *= scale;
+    return shifts_.data();
+  }
+
+  const Gate& gate_;
   const int64_t fields_, sample_size_, begin_, end_, block_;
   std::unique_ptr<GatePasses<T>> passes_;
-  Excitation<A> excitation_;
-  std::vector<A> per_sample_, sums_, biased_;
+  const NetworkForward<A>& excitation_;
+  AlignedVector<A> activations_;
+  std::vector<A> per_sample_, means_, shifts_, biased_;
 };
 
 }  // namespace
@@ -166,10 +180,11 @@ void gate_forward(const Gate& gate, void* out, void* gate_out) {
   const Fields& x = gate.x;
   with_dtype(x.dtype, [&](auto element) {
     using T = decltype(element);
-    const SeLayers<Acc<T>> layers(gate.weights, x.count, x.dim);
+    const NetworkForward<Acc<T>> excitation(gate.excitation, x.batch);
     if (!gate.pooled) prefer_huge_pages(out, x.batch * x.count * x.dim * sizeof(T));
     parallel_for(x.batch, x.per_task(), [&](int64_t begin, int64_t end) {
-      Slice<T>(gate, layers, begin, end).forward(static_cast<T*>(out), static_cast<T*>(gate_out));
+      Slice<T>(gate, excitation, begin, end)
+          .forward(static_cast<T*>(out), static_cast<T*>(gate_out));
     });
   });
 }
@@ -179,22 +194,21 @@ void gate_backward(const Gate& gate, const void* grad_out, const void* grad_gate
   const Fields& x = gate.x;
   with_dtype(x.dtype, [&](auto element) {
     using T = decltype(element);
-    const SeLayers<Acc<T>> layers(gate.weights, x.count, x.dim);
+    const NetworkForward<Acc<T>> excitation(gate.excitation, x.batch);
     if (gradients.x) prefer_huge_pages(gradients.x, x.batch * x.count * x.dim * sizeof(T));
     const int64_t grain = std::max<int64_t>(1, x.per_task());
-    std::vector<std::unique_ptr<Slice<T>>> slices(ceil_div(x.batch, grain));
+    Shares<Acc<T>> shares(ceil_div(x.batch, grain));
     parallel_for(x.batch, grain, [&](int64_t begin, int64_t end) {
-      auto& slice = slices[begin / grain] = std::make_unique<Slice<T>>(gate, layers, begin, end);
+      Slice<T> slice(gate, excitation, begin, end);
+      auto& share = shares[begin / grain].emplace(gate.excitation, slice.block());
       const T* const upstream = static_cast<const T*>(grad_out);
       if (gate.pooled) {
-        slice->pooled_backward(upstream, static_cast<const T*>(grad_gate_out), gradients);
+        slice.pooled_backward(upstream, static_cast<const T*>(grad_gate_out), gradients, share);
       } else {
-        slice->reweight_backward(upstream, gradients);
+        slice.reweight_backward(upstream, gradients, share);
       }
     });
-    layers.zero(gradients.weights);
-    // In order, so that the bits do not depend on which thread took which slice.
-    for (const auto& slice : slices) slice->excitation().add_gradients_to(gradients.weights);
+    NetworkBackward<Acc<T>>::sum_shares(gate.excitation, shares);
   });
 }
 

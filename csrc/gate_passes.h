@@ -21,13 +21,13 @@ template <class T>
 class GatePasses {
  public:
   using A = Acc<T>;
-  // The sums and dots below are written in whole vectors, and need this much room past their end.
+  // The means and dots below are written in whole vectors, and need this much room past their end.
   static constexpr int64_t kSlack = kVectorBytes / sizeof(A);
 
   virtual ~GatePasses() = default;
 
-  // sums = the sum of x over K.
-  virtual void squeeze(Rows<T> x, A* sums) = 0;
+  // means = the mean of x over K.
+  virtual void squeeze(Rows<T> x, A* means) = 0;
   // out [samples] = the sum over i < j of <gate_i x_i, gate_j x_j>.
   virtual void gated_sum(Rows<T> x, const A* gate, A* out) = 0;
   // out = gate * x + shift. The shift may be null.
@@ -50,9 +50,10 @@ class TiledGatePasses final : public GatePasses<T> {
  public:
   TiledGatePasses(int64_t fields, int64_t dim) : fields_(fields), dim_(dim) {}
 
-  void squeeze(Rows<T> x, A* sums) override {
+  void squeeze(Rows<T> x, A* means) override {
+    const A scale = A(1) / dim_;
     for_each_run(x, [=](const auto& run) FASTFM_INLINE {
-      run.sum_over_columns(sums, [&](int64_t f) FASTFM_INLINE { return run.field(f); });
+      run.sum_over_columns(means, [&](int64_t f) FASTFM_INLINE { return run.field(f); }, scale);
     });
   }
 
@@ -115,16 +116,16 @@ class TiledGatePasses final : public GatePasses<T> {
       return block + index(f) * dim;
     }
 
-    // Calls values(f) for each field in turn, and sums it over K into out [samples, F].
+    // Calls values(f) for each field in turn, and writes scale times its sum over K to out.
     template <class Fn>
-    FASTFM_INLINE void sum_over_columns(A* out, Fn values) const {
+    FASTFM_INLINE void sum_over_columns(A* out, Fn values, A scale = 1) const {
       constexpr int kLanes = Tile::kLanes;
       for (int64_t first = 0; first < fields; first += kLanes) {
         asm("" : "+r"(first));  // Or GCC keeps, and spills, a running address for each lane.
         auto sums = sum_each<A, kLanes>(
             first, fields, [&](int64_t f) FASTFM_INLINE { return tile.fold(values(f)); });
         if (column) sums += load<kLanes>(out + index(first));
-        store<kLanes>(out + index(first), sums);
+        store<kLanes>(out + index(first), column + Tile::kWidth < dim ? sums : sums * scale);
       }
     }
   };

@@ -5,7 +5,8 @@
 namespace fastfm {
 namespace {
 
-enum class Finish { Store, Relu, Add };
+// AVX-512 has 32 registers for a product's sums and terms; the others may have 16.
+constexpr int kMaxVectors = kVectorBytes == 64 ? 4 : 2;
 
 // A matrix that is read one number at a time, and so may as well be transposed.
 template <class A>
@@ -14,10 +15,11 @@ struct Strided {
   int64_t rows, row_stride, column_stride;
 };
 
-// The product's rows from `row` on, in this tile's columns: Rows at a time, then the rest.
-template <Finish finish, int Rows, class A, class Tile>
-FASTFM_INLINE inline void multiply_tile(Strided<A> left, Matrix<A> right, A* out, const Tile& tile,
-                                        int64_t row) {
+// Calls store(tile, offset, sums) for the product's rows from `row` on: Rows at once, then the
+// rest.
+template <int Rows, class A, class Tile, class Store>
+FASTFM_INLINE inline void multiply_tile(const Strided<A>& left, const Matrix<A>& right,
+                                        const Tile& tile, int64_t row, const Store& store) {
   for (; row + Rows <= left.rows; row += Rows) {
     typename Tile::Values sums[Rows] = {};
     for (int64_t i = 0; i < right.rows; ++i) {
@@ -27,49 +29,48 @@ FASTFM_INLINE inline void multiply_tile(Strided<A> left, Matrix<A> right, A* out
       for (int r = 0; r < Rows; ++r) sums[r].add_product(term, scales[r * left.row_stride]);
     }
 #pragma GCC unroll 8
-    for (int r = 0; r < Rows; ++r) {
-      A* target = out + (row + r) * right.columns;
-      if constexpr (finish == Finish::Add) sums[r] = tile.load(target) + tile.own_columns(sums[r]);
-      tile.store(target, finish == Finish::Relu ? sums[r].relu() : sums[r]);
-    }
+    for (int r = 0; r < Rows; ++r) store(tile, (row + r) * right.columns, sums[r]);
   }
-  if constexpr (Rows > 1) multiply_tile<finish, Rows / 2>(left, right, out, tile, row);
+  if constexpr (Rows > 1) multiply_tile<Rows == 6 ? 4 : Rows / 2>(left, right, tile, row, store);
 }
 
 // Calls fn(tile) for each tile of a row.
 template <class A, class Fn>
-void for_each_tile(int64_t columns, Fn fn) {
-  with_tile<A>(columns, [=](auto tag) {
+FASTFM_INLINE inline void for_each_tile(int64_t columns, const Fn& fn) {
+  with_tile<A, kMaxVectors>(columns, [&](auto tag) {
     using Tile = typename decltype(tag)::type;
-    for (int64_t column = 0; column < columns; column += Tile::kWidth) fn(Tile(column, columns));
+    const Fn local = fn;  // which no store can alias
+    for (int64_t column = 0; column < columns; column += Tile::kWidth) local(Tile(column, columns));
   });
 }
 
-template <Finish finish, class A>
-void multiply_strided(Strided<A> left, Matrix<A> right, A* out) {
-  for_each_tile<A>(right.columns, [=](auto tile) {
+template <class A, class Store>
+FASTFM_INLINE inline void multiply_strided(Strided<A> left, Matrix<A> right, Store store) {
+  for_each_tile<A>(right.columns, [=](auto tile) FASTFM_INLINE {
     // Enough sums to hide the latency of a multiply-add, and few enough to stay in registers.
-    constexpr int kVectors = decltype(tile)::kVectors;
-    constexpr int kRows = kVectors == 1 ? 8 : kVectors < 4 || kVectorBytes == 64 ? 4 : 2;
-    multiply_tile<finish, kRows>(left, right, out, tile, 0);
+    multiply_tile<decltype(tile)::kVectors == kMaxVectors ? 6 : 8>(left, right, tile, 0, store);
   });
 }
 
 }  // namespace
 
 template <class A>
-void multiply(Matrix<A> left, Matrix<A> right, A* out) {
-  multiply_strided<Finish::Store, A>({left.data, left.rows, left.columns, 1}, right, out);
-}
-
-template <class A>
-void multiply_relu(Matrix<A> left, Matrix<A> right, A* out) {
-  multiply_strided<Finish::Relu, A>({left.data, left.rows, left.columns, 1}, right, out);
+void multiply(Matrix<A> left, Matrix<A> right, A* out, Finish<A> finish) {
+  multiply_strided<A>({left.data, left.rows, left.columns, 1}, right,
+                      [=](const auto& tile, int64_t at, auto sums) FASTFM_INLINE {
+                        if (finish.bias) sums = sums + tile.load(finish.bias);
+                        if (finish.relu) sums = sums.where_open(sums);
+                        if (finish.open) sums = sums.where_open(tile.load(finish.open + at));
+                        tile.store(out + at, sums);
+                      });
 }
 
 template <class A>
 void add_transposed_product(Matrix<A> left, Matrix<A> right, A* out) {
-  multiply_strided<Finish::Add, A>({left.data, left.columns, 1, left.columns}, right, out);
+  multiply_strided<A>({left.data, left.columns, 1, left.columns}, right,
+                      [=](const auto& tile, int64_t at, auto sums) FASTFM_INLINE {
+                        tile.store(out + at, tile.load(out + at) + tile.own_columns(sums));
+                      });
 }
 
 template <class A>
@@ -80,10 +81,10 @@ void transpose(Matrix<A> matrix, A* out) {
 }
 
 template <class A>
-void add_row_dots(Matrix<A> matrix, const A* other, A* out) {
+void add_row_dots(Matrix<A> matrix, const A* other, int64_t other_stride, A* out) {
   for_each_tile<A>(matrix.columns, [=](auto tile) {
     for (int64_t r = 0, at = 0; r < matrix.rows; ++r, at += matrix.columns) {
-      out[r] += tile.sum(tile.load(matrix.data + at) * tile.load(other + at));
+      out[r] += tile.sum(tile.load(matrix.data + at) * tile.load(other + r * other_stride));
     }
   });
 }
@@ -98,11 +99,10 @@ void scale_rows(Matrix<A> matrix, const A* scales, A* out) {
 }
 
 #define FASTFM_INSTANTIATE(A)                                     \
-  template void multiply(Matrix<A>, Matrix<A>, A*);               \
-  template void multiply_relu(Matrix<A>, Matrix<A>, A*);          \
+  template void multiply(Matrix<A>, Matrix<A>, A*, Finish<A>);    \
   template void add_transposed_product(Matrix<A>, Matrix<A>, A*); \
   template void transpose(Matrix<A>, A*);                         \
-  template void add_row_dots(Matrix<A>, const A*, A*);            \
+  template void add_row_dots(Matrix<A>, const A*, int64_t, A*);   \
   template void scale_rows(Matrix<A>, const A*, A*);
 FASTFM_INSTANTIATE(float)
 FASTFM_INSTANTIATE(double)

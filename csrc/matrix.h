@@ -13,13 +13,17 @@ struct Matrix {
   int64_t rows, columns;
 };
 
-// out = left @ right.
+// What happens to a product before it is stored. As in torch, NaN passes a ReLU.
 template <class A>
-void multiply(Matrix<A> left, Matrix<A> right, A* out);
+struct Finish {
+  const A* bias;  // [columns], or null
+  bool relu;
+  const A* open;  // If not null, the product becomes 0 wherever this matrix is 0 or less.
+};
 
-// out = relu(left @ right). As in torch, NaN passes.
+// out = finish(left @ right).
 template <class A>
-void multiply_relu(Matrix<A> left, Matrix<A> right, A* out);
+void multiply(Matrix<A> left, Matrix<A> right, A* out, Finish<A> finish);
 
 // out += left.T @ right.
 template <class A>
@@ -28,9 +32,9 @@ void add_transposed_product(Matrix<A> left, Matrix<A> right, A* out);
 template <class A>
 void transpose(Matrix<A> matrix, A* out);
 
-// out[r] += the dot product of row r with the same row of `other`.
+// out[r] += the dot product of row r with the numbers from other + r * other_stride.
 template <class A>
-void add_row_dots(Matrix<A> matrix, const A* other, A* out);
+void add_row_dots(Matrix<A> matrix, const A* other, int64_t other_stride, A* out);
 
 // Row r of out is scales[r] times row r.
 template <class A>

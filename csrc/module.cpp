@@ -8,6 +8,7 @@
 #include "gate.h"
 #include "lookup.h"
 #include "memory.h"
+#include "perceptron.h"
 #include "row_merge.h"
 #include "tensor.h"
 #include "threads.h"
@@ -77,12 +78,35 @@ Lookup read_lookup(const py::tuple& inputs, Tensor saved) {
   return lookup;
 }
 
+void* data(handle tensor) { return Tensor(tensor).data(); }
+
+// The gradient of input i, in a list that is None in a forward.
+void* gradient(handle gradients, size_t i) {
+  return gradients.is_none() ? nullptr : data(py::reinterpret_borrow<py::list>(gradients)[i]);
+}
+
 // `inputs` is a GateInputs, from fastfm/ops/gate/inputs.py.
-Gate read_gate(const py::tuple& inputs) {
-  const Tensor x(inputs[0]), w1(inputs[1]), w2(inputs[2]), project(inputs[3]);
-  const Tensor bias(inputs[4]), first(inputs[5]);
-  const SeWeights weights{w1.data(), w2.data(), project.data(), w1 ? w1.size(0) : 0};
-  return {read_fields(x), weights, bias.data(), first.data(), inputs[6].cast<bool>()};
+Gate read_gate(const py::tuple& inputs, handle gradients) {
+  Layers layers;
+  for (size_t i = 1; i <= 3 && !inputs[i].is_none(); ++i) {
+    const Tensor w(inputs[i]);
+    layers.push_back(
+        {w.data(), nullptr, w.size(0), w.size(1), i < 3, gradient(gradients, i), nullptr});
+  }
+  return {read_fields(Tensor(inputs[0])), layers, data(inputs[4]), data(inputs[5]),
+          inputs[6].cast<bool>()};
+}
+
+// `parameters` holds each layer's weight and bias.
+Perceptron read_perceptron(Tensor x, const py::list& parameters, handle saved, handle gradients) {
+  Layers layers;
+  for (size_t i = 0; i < parameters.size(); i += 2) {
+    const Tensor w(parameters[i]);
+    layers.push_back({w.data(), data(parameters[i + 1]), w.size(0), w.size(1),
+                      i + 2 < parameters.size(), gradient(gradients, i),
+                      gradient(gradients, i + 1)});
+  }
+  return {x.float_dtype(), x.data(), x.size(0), layers, data(saved)};
 }
 
 // `inputs` is an Update, from fastfm/optim/inputs.py.
@@ -117,8 +141,6 @@ auto without_gil(Kernel kernel, const Args&... args) {
   return std::invoke(kernel, args...);
 }
 
-void* data(handle tensor) { return Tensor(tensor).data(); }
-
 // The number of entries is known only after the merge, so allocate(count) is a callback. It gives
 // the tensors (rows, grad_weight, grad_linear), which this returns filled.
 py::tuple sparse_backward(const py::tuple& inputs, handle saved, handle grad_out, handle grad_first,
@@ -150,13 +172,22 @@ PYBIND11_MODULE(FASTFM_MODULE, m) {
   });
 
   m.def("gate_forward", [](const py::tuple& inputs, handle out, handle gate) {
-    without_gil(gate_forward, read_gate(inputs), data(out), data(gate));
+    without_gil(gate_forward, read_gate(inputs, py::none()), data(out), data(gate));
   });
-  m.def("gate_backward", [](const py::tuple& inputs, handle grad_out, handle grad_gate, handle x,
-                            handle w1, handle w2, handle project, handle bias, handle first) {
-    without_gil(
-        gate_backward, read_gate(inputs), data(grad_out), data(grad_gate),
-        GateGradients{data(x), {data(w1), data(w2), data(project)}, data(bias), data(first)});
+  m.def("gate_backward",
+        [](const py::tuple& inputs, handle grad_out, handle grad_gate, const py::list& grads) {
+          without_gil(gate_backward, read_gate(inputs, grads), data(grad_out), data(grad_gate),
+                      GateGradients{gradient(grads, 0), gradient(grads, 4), gradient(grads, 5)});
+        });
+
+  m.def("perceptron_forward", [](handle x, const py::list& parameters, handle saved, handle out) {
+    without_gil(perceptron_forward, read_perceptron(Tensor(x), parameters, saved, py::none()),
+                data(out));
+  });
+  m.def("perceptron_backward", [](handle x, const py::list& parameters, handle saved,
+                                  handle grad_out, handle grad_x, const py::list& grads) {
+    without_gil(perceptron_backward, read_perceptron(Tensor(x), parameters, saved, grads),
+                data(grad_out), data(grad_x));
   });
 
   m.def("lookup_forward", [](const py::tuple& inputs, handle out, handle first, handle saved) {

@@ -104,7 +104,7 @@ void RowMerge::list_rows(int64_t* rows) const {
 
 void RowMerge::sum(DType dtype, const void* values, int64_t dim, void* sums) const {
   if (dim == 0) return;
-  const auto sum_as = [&](auto element) {
+  with_wide_dtype(dtype, [&](auto element) {
     using A = decltype(element);
     with_tile<A>(dim, [&](auto tag) {
       using Tile = typename decltype(tag)::type;
@@ -128,8 +128,7 @@ void RowMerge::sum(DType dtype, const void* values, int64_t dim, void* sums) con
         }
       });
     });
-  };
-  dtype == DType::Float64 ? sum_as(double{}) : sum_as(float{});
+  });
 }
 
 }  // namespace fastfm

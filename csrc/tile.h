@@ -9,8 +9,6 @@
 
 namespace fastfm {
 
-constexpr int kMaxTileVectors = 4;
-
 template <class A, int Lanes, int Count>
 struct Pack {
   // Compilers keep a vector of one lane in memory, but a plain number in a register.
@@ -47,9 +45,10 @@ struct Pack {
     return result;
   }
 
-  FASTFM_INLINE Pack relu() const {
+  // 0 wherever `gate` is 0 or less.
+  FASTFM_INLINE Pack where_open(const Pack& gate) const {
     Pack result{};
-    for (int c = 0; c < Count; ++c) result.part[c] = part[c] < 0 ? result.part[c] : part[c];
+    for (int c = 0; c < Count; ++c) result.part[c] = gate.part[c] <= 0 ? result.part[c] : part[c];
     return result;
   }
 
@@ -149,14 +148,15 @@ struct TypeTag {
 };
 
 // Calls fn(TypeTag<Tile>) with the widest vectors that fit in `dim`, shared evenly among tiles.
-template <class A, int Lanes = kVectorBytes / sizeof(A), class Fn>
+template <class A, int MaxVectors = 4, int Lanes = kVectorBytes / sizeof(A), class Fn>
 void with_tile(int64_t dim, Fn&& fn) {
   if constexpr (Lanes > 1) {
-    if (dim < Lanes) return with_tile<A, Lanes / 2>(dim, fn);
+    if (dim < Lanes) return with_tile<A, MaxVectors, Lanes / 2>(dim, fn);
     const int64_t vectors = ceil_div(dim, Lanes);
-    const int64_t count = ceil_div(vectors, ceil_div(vectors, kMaxTileVectors));
+    const int64_t count =
+        vectors <= MaxVectors ? vectors : ceil_div(vectors, ceil_div(vectors, MaxVectors));
     if (count == 2) return fn(TypeTag<Tile<A, Lanes, 2>>{});
-    if constexpr (Lanes * sizeof(A) == kVectorBytes) {
+    if constexpr (MaxVectors > 2 && Lanes * sizeof(A) == kVectorBytes) {
       if (count == 3) return fn(TypeTag<Tile<A, Lanes, 3>>{});
       if (count == 4) return fn(TypeTag<Tile<A, Lanes, 4>>{});
     }

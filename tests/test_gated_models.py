@@ -50,7 +50,7 @@ def test_field_importance_is_the_gate(fused, name, ragged):
 @each_model
 def test_each_table_is_read_once_and_the_fm_is_one_kernel(cpp, name):
     build(name)(field_ids(4)).sum().backward()
-    assert sorted(cpp.launches) == [
+    assert sorted(name for name in cpp.launches if "perceptron" not in name) == [
         *("gate_backward", "gate_forward"),
         *["lookup_dense_backward"] * 2,
         *["lookup_forward"] * 2,

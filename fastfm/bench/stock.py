@@ -75,9 +75,9 @@ def _gated_logits(model: GatedModel, e: Tensor, first: Tensor) -> Tensor:
 
 def _gate(model: GatedModel, e: Tensor) -> Tensor:
     if isinstance(model, IFM):
-        return model.gate(e, None)  # which is stock PyTorch already
+        return e.shape[1] * torch.softmax(model.head(model.mlp(e.flatten(1))), 1)
     if isinstance(model, DIFM):
-        return _attention_scores(model.vector, e) + model.scores(e, None)
+        return torch.add(_attention_scores(model.vector, e), model.head(model.mlp(e.flatten(1))))
     assert isinstance(model, FIFM)
     assert model.bit is not None
     assert model.vector is not None

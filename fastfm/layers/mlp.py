@@ -5,11 +5,15 @@ from collections.abc import Callable, Iterable
 from itertools import pairwise
 from numbers import Real
 from types import BuiltinFunctionType
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.modules.module import _has_any_global_hook
 
 from fastfm.layers.features import whole
+from fastfm.ops.perceptron import can_fuse, perceptron
+from fastfm.tracing import is_watched
 
 Activation = str | Callable[[], nn.Module]
 
@@ -89,3 +93,40 @@ class MLP(nn.Module):
         for layer in self.layers:
             x = layer(x)
         return x
+
+
+def through_head(mlp: nn.Module, head: nn.Module, x: Tensor) -> Tensor:
+    """head(mlp(x)), as one kernel where that is the same and faster."""
+    parameters = None if is_watched(x) else _relu_network(mlp, head)
+    if parameters is not None and can_fuse(x, parameters):
+        return perceptron(x, parameters)
+    out: Tensor = head(mlp(x))
+    return out
+
+
+def _relu_network(mlp: Any, head: nn.Module) -> list[Any] | None:
+    """Each layer's weight and bias, if nothing but ReLUs stands between them."""
+    if not _is_plain(mlp, MLP) or _has_any_global_hook():
+        return None
+    linears = []
+    for layer in mlp._modules["layers"]._modules.values():
+        if not _is_plain(layer, nn.Sequential):
+            return None
+        acting = [m for m in layer._modules.values() if m.training or not _is_plain(m, nn.Dropout)]
+        if len(acting) != 2 or not _is_plain(acting[1], nn.ReLU):
+            return None
+        linears.append(acting[0])
+    if not all(_is_plain(linear, nn.Linear) for linear in (*linears, head)):
+        return None
+    return [x for linear in (*linears, head) for x in (linear.weight, linear.bias)]
+
+
+def _is_plain(module: nn.Module, kind: type) -> bool:
+    """Whether calling the module would run that class's forward, and nothing else."""
+    return type(module) is kind and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in vars(module)
+    )

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fastfm import ops
 from fastfm.layers import MLP, SEFM
 from fastfm.layers.features import Features, whole
-from fastfm.layers.mlp import Activation
+from fastfm.layers.mlp import Activation, through_head
 from fastfm.models.base import join_dense, refuse_dense
 from fastfm.models.gated import AttentionScores, GatedModel
 
@@ -111,8 +111,7 @@ class DeepFIFM(FIFM):
     def logits(self, e: Tensor, first: Tensor, dense: Tensor | None) -> Tensor:
         result, gate = self.fm_and_gate(e, first)
         weighed = join_dense((e * gate.unsqueeze(2)).flatten(1), dense, self.dense_dim)
-        deep: Tensor = self.head(self.mlp(weighed)).squeeze(1)
-        return result + deep
+        return result + through_head(self.mlp, self.head, weighed).squeeze(1)
 
 
 def _channel_names(channels: Iterable[str]) -> list[str]:

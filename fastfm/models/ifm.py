@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from fastfm.layers import MLP
 from fastfm.layers.features import Features, whole
-from fastfm.layers.mlp import Activation
+from fastfm.layers.mlp import Activation, through_head
 from fastfm.models.base import join_dense
 from fastfm.models.gated import AttentionScores, GatedModel
 
@@ -35,8 +35,7 @@ class MLPGatedModel(GatedModel):
         self.head = nn.Linear(self.mlp.out_features, self.num_fields, bias=False)
 
     def scores(self, e: Tensor, dense: Tensor | None) -> Tensor:
-        scores: Tensor = self.head(self.mlp(join_dense(e.flatten(1), dense, self.dense_dim)))
-        return scores
+        return through_head(self.mlp, self.head, join_dense(e.flatten(1), dense, self.dense_dim))
 
 
 class IFM(MLPGatedModel):

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor, nn
 
 from fastfm.layers import MLP
 from fastfm.layers.features import Features, whole
-from fastfm.layers.mlp import Activation, BatchNorm, dropout_stage, stages
+from fastfm.layers.mlp import Activation, BatchNorm, dropout_stage, stages, through_head
 from fastfm.models.base import PairModel, join_dense
 
 
@@ -55,6 +56,7 @@ class NFM(PairModel):
         dense: Tensor | None = None,
     ) -> Tensor:
         pairs, first = self.interact(ids, values, offsets)
-        hidden: Tensor = self.mlp(join_dense(self.pool(pairs), dense, self.dense_dim))
-        deep: Tensor = hidden.sum(1) if self.head is None else self.head(hidden).squeeze(1)
-        return first + deep
+        x = join_dense(self.pool(pairs), dense, self.dense_dim)
+        if self.head is None:
+            return first + torch.sum(self.mlp(x), 1)
+        return first + through_head(self.mlp, self.head, x).squeeze(1)

@@ -31,6 +31,15 @@ def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> 
     return getattr(torch.ops.fastfm, name).default
 
 
+def refuse_second_derivative() -> None:
+    """Call first in a backward."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "fastfm's kernels have no second derivative, so create_graph=True cannot work; "
+            'run the forward under fastfm.use_backend("reference")'
+        )
+
+
 def differentiable(
     name: str,
     op: Any,
@@ -50,11 +59,7 @@ def differentiable(
         return output
 
     def backward(ctx: Any, *grad_outputs: Any) -> tuple[Any, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "fastfm's kernels have no second derivative, so create_graph=True cannot work; "
-                'run the forward under fastfm.use_backend("reference")'
-            )
+        refuse_second_derivative()
         return gradients(ctx, *grad_outputs)
 
     torch.library.register_autograd(op, backward, setup_context=save, lib=_library)

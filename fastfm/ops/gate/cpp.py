@@ -29,5 +29,5 @@ def backward(
         tensor.new_empty(*tensor.shape) if is_wanted else None
         for tensor, is_wanted in zip(laid_out[:6], wanted, strict=True)
     ]
-    cpu.kernels.gate_backward(laid_out, grad_out, grad_gate, *gradients)
+    cpu.kernels.gate_backward(laid_out, grad_out, grad_gate, gradients)
     return gradients
