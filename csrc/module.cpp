@@ -122,7 +122,7 @@ Update read_update(const py::tuple& inputs) {
                 : rule == "rowwise" ? Rule::RowwiseAdagrad
                                     : Rule::Adam;
   update.settings = {s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7]};
-  update.step = step ? *step.data<float>() : 1;
+  update.step = step.data<float>();
   update.grad_scale = inputs[8].is_none() ? 1 : inputs[8].cast<double>();
   update.dtype = weight.float_dtype();
   update.weight = weight.data();
@@ -130,7 +130,7 @@ Update read_update(const py::tuple& inputs) {
   update.grad = grad.data();
   update.rows = rows.data<int64_t>();
   update.dim = inputs[2].cast<int64_t>();
-  update.count = grad.numel() / update.dim;
+  update.count = update.dim ? grad.numel() / update.dim : 0;
   return update;
 }
 
@@ -221,8 +221,11 @@ PYBIND11_MODULE(FASTFM_MODULE, m) {
     return without_gil([](auto... arguments) { return RowMerge(arguments...); },
                        rows.data<int64_t>(), rows.numel(), table_rows);
   });
-  m.def("apply_update",
-        [](const py::tuple& inputs) { without_gil(apply_update, read_update(inputs)); });
+  m.def("apply_updates", [](const std::vector<py::tuple>& inputs) {
+    std::vector<Update> updates;
+    for (const py::tuple& update : inputs) updates.push_back(read_update(update));
+    without_gil(apply_updates, updates);
+  });
 }
 
 }  // namespace fastfm

@@ -18,10 +18,10 @@ template <class A>
 struct Factors {
   explicit Factors(const Update& update) {
     const Settings& s = update.settings;
+    const double step = update.step ? *update.step : 1;
     const bool adam = update.rule == Rule::Adam;
-    const double root = adam ? std::sqrt(1 - std::pow(s.beta2, update.step)) : 1;
-    const double divisor =
-        adam ? 1 - std::pow(s.beta1, update.step) : 1 + (update.step - 1) * s.lr_decay;
+    const double root = adam ? std::sqrt(1 - std::pow(s.beta2, step)) : 1;
+    const double divisor = adam ? 1 - std::pow(s.beta1, step) : 1 + (step - 1) * s.lr_decay;
     grad_scale = s.sign * update.grad_scale;
     decay = s.decay;
     shrink = 1 - s.lr * s.decoupled_decay;
@@ -126,13 +126,16 @@ void update_elements(Update update) {
 
 }  // namespace
 
-void apply_update(const Update& update) {
-  with_dtype(update.dtype, [&](auto element) {
-    using T = decltype(element);
-    if (update.rows) return update_all_rows<T, Acc<T>>(update);
-    if (update.rule == Rule::RowwiseAdagrad) return update_all_rows<T, T>(update);
-    update_elements<T>(update);
-  });
+void apply_updates(const std::vector<Update>& updates) {
+  for (const Update& update : updates) {
+    if (update.step) ++*update.step;
+    with_dtype(update.dtype, [&](auto element) {
+      using T = decltype(element);
+      if (update.rows) return update_all_rows<T, Acc<T>>(update);
+      if (update.rule == Rule::RowwiseAdagrad) return update_all_rows<T, T>(update);
+      update_elements<T>(update);
+    });
+  }
 }
 
 }  // namespace fastfm

@@ -1,6 +1,8 @@
 // The optimisers' update rules, on all of a parameter or on some of its rows.
 #pragma once
 
+#include <vector>
+
 #include "dtype.h"
 
 namespace fastfm {
@@ -15,7 +17,8 @@ struct Settings {
 struct Update {
   Rule rule;
   Settings settings;
-  double step, grad_scale;
+  float* step;  // counted up first; null if the rule has no use for it
+  double grad_scale;
   DType dtype;
   void* weight;         // [V, dim]
   void* state[2];       // in the dtype of sums: [V, dim], or [V] if row-wise; null if unused
@@ -24,6 +27,6 @@ struct Update {
   int64_t count, dim;
 };
 
-void apply_update(const Update& update);
+void apply_updates(const std::vector<Update>& updates);
 
 }  // namespace fastfm

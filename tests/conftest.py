@@ -47,7 +47,7 @@ class Recorded:
         self.module, self.launches = module, launches
 
     def __getattr__(self, name):
-        if name.endswith(("forward", "backward", "update", "merge_rows")):
+        if name.endswith(("forward", "backward", "updates", "merge_rows")):
             self.launches.append(name)
         return getattr(self.module, name)
 

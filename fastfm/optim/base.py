@@ -25,7 +25,7 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 def number(group: Group, name: str, value: Any = None, below: float = math.inf) -> Any:
     """The group's option, or `value` in its name, if it is from 0 to under `below`."""
     value = group[name] if value is None else value
-    if type(value) is not float:
+    if type(value) not in (float, int):
         if isinstance(value, Tensor) and value.numel() == 1:
             if not value.is_cpu:
                 return value  # Reading it would wait for the GPU.
@@ -132,18 +132,19 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
                 g["max_grad_norm"] and clipping_scale(norm, g["max_grad_norm"]) for g in groups
             ]
         group_of = {id(p): index for index, group in enumerate(groups) for p in group["params"]}
-        updates = []
+        updates: dict[str, list[Update]] = {}
+        strided = []
         for gradient in gradients:
             index = group_of[id(gradient.parameter)]
-            updates.append(self._plan(gradient, index, settings[index], scales[index]))
-
-        if self.STATE:
-            torch._foreach_add_([update.step for update in updates if update.step is not None], 1)
-        for gradient, update in zip(gradients, updates, strict=True):
-            if update.grad.numel():
-                kernels(gradient.backend).apply(update)
+            update = self._plan(gradient, index, settings[index], scales[index])
+            updates.setdefault(gradient.backend, []).append(update)
             if update.weight is not gradient.parameter:
-                gradient.parameter.copy_(update.weight)
+                strided.append((gradient.parameter, update.weight))
+
+        for backend, planned in updates.items():
+            kernels(backend).apply(planned)
+        for parameter, updated_copy in strided:
+            parameter.copy_(updated_copy)
         increment_version([gradient.parameter for gradient in gradients])
 
     def _plan(
@@ -173,10 +174,9 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
             state["step"] = parameter.new_zeros((), dtype=torch.float32)
             for name in self.STATE:
                 state[name] = _empty_state(parameter, shape, wide).fill_(self.initial_state(group))
-        return [
-            _fitting(state, "step", (), torch.float32, parameter.device),
-            *(_fitting(state, name, shape, wide, parameter.device) for name in self.STATE),
-        ]
+        device = parameter.device
+        tensors = [_fitting(state, name, shape, wide, device) for name in self.STATE]
+        return [_fitting(state, "step", (), torch.float32, device), *tensors]
 
     def _send(self, index: int, device: torch.device, settings: Settings) -> Tensor:
         if (index, device) not in self._on_device:

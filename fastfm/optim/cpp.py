@@ -20,5 +20,5 @@ def merge(entry_rows: Tensor, table_rows: int, parameter: Tensor) -> Merge:
     return rows, sum_rows
 
 
-def apply(update: Update) -> None:
-    cpu.kernels.apply_update(update)
+def apply(updates: list[Update]) -> None:
+    cpu.kernels.apply_updates(updates)

@@ -36,7 +36,7 @@ def merged_gradients(parameters: Iterable[Tensor]) -> list[Gradient]:
         _check(parameter, grad)
         backend = choose_backend(parameter)
         if not grad.is_sparse:
-            values = contiguous_as(grad.resolve_neg(), parameter.dtype)
+            values = contiguous_as(grad, parameter.dtype)
             gradients.append(Gradient(parameter, backend, None, values))
             continue
         indices, shape = grad._indices(), grad.shape[: grad.sparse_dim()]

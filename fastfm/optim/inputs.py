@@ -28,6 +28,6 @@ class Update(NamedTuple):
     grad: Tensor
     rows: Tensor | None  # [U], distinct. On the GPU, those below 0 are to be skipped.
     state: list[Tensor]  # in the dtype of sums: like the weight, or one number a row
-    step: Tensor | None  # float32, already counting this step; None if the rule has no use for it
+    step: Tensor | None  # float32, which the back end counts up; None if the rule has no use for it
     settings: Settings | Tensor  # for Triton, a float64 tensor that a graph can replay
     grad_scale: Tensor | None

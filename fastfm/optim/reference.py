@@ -22,7 +22,19 @@ def merge(entry_rows: Tensor, table_rows: int, parameter: Tensor) -> Merge:
     return rows, lambda x: x.new_zeros(len(rows), x.shape[1]).index_add_(0, numbers, x)
 
 
-def apply(update: Update) -> None:
+def count_steps(updates: list[Update]) -> list[Update]:
+    """Returns the updates that have anything more to do."""
+    if steps := [update.step for update in updates if update.step is not None]:
+        torch._foreach_add_(steps, 1)
+    return [update for update in updates if update.grad.numel()]
+
+
+def apply(updates: list[Update]) -> None:
+    for update in count_steps(updates):
+        _apply_one(update)
+
+
+def _apply_one(update: Update) -> None:
     rule, table, dim, grad, rows, state, step, s, grad_scale = update
     assert isinstance(s, Settings)
     wide = sum_dtype(table.dtype)

@@ -78,7 +78,12 @@ def merge(entry_rows: Tensor, table_rows: int, parameter: Tensor) -> reference.M
     return rows, sum_rows
 
 
-def apply(update: Update) -> None:
+def apply(updates: list[Update]) -> None:
+    for update in reference.count_steps(updates):
+        _apply_one(update)
+
+
+def _apply_one(update: Update) -> None:
     columns = min(gpu.next_power_of_2(update.dim), gpu.MAX_COLUMNS)
     count, tile = update.grad.numel() // update.dim, UPDATE_ELEMENTS // columns
     first, second, *_ = *update.state, None, None
