@@ -33,7 +33,7 @@ SANITIZED = LD_PRELOAD="$(foreach l,asan stdc++,$(shell $(CXX) -print-file-name=
 	ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitize/lib
 sanitize: $(INSTALLED)
 	FASTFM_SANITIZE=1 $(BIN)/python setup.py -q build -b build/sanitize --build-lib build/sanitize/lib
-	$(SANITIZED) $(PYTEST) --capture=sys tests/ops -k "cpp and not compile"
+	$(SANITIZED) $(PYTEST) --capture=sys tests/ops tests/optim tests/test_fused_mlp.py -k "cpp and not compile"
 
 check-install: $(INSTALLED)
 	$(BIN)/pytest -q -m install

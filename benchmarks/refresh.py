@@ -79,8 +79,26 @@ def tables(device: str) -> str:
     return (
         f"\n## {device.upper()} results\n\n{hardware}. Losses are in bold.\n\n"
         f"{HEADLINE} in float32, times in microseconds:\n\n{full}\n\n"
-        f"Ratios on the other workloads:\n\n{ratios}\n"
+        f"Ratios on the other workloads:\n\n{ratios}\n{peer_table(device)}"
     )
+
+
+def peer_table(device: str) -> str:
+    path = RESULTS / f"peers-{device}.csv"
+    if not path.exists():
+        return ""
+    rows = [
+        [
+            f"{row['peer']} {row['version']}",
+            row["job"] + (f": {row['note']}" if row["note"] else ""),
+            ratio(row),
+            time(row["ours_us"]),
+            time(row["peer_us"]),
+        ]
+        for row in csv.DictReader(path.read_text().splitlines())
+    ]
+    table = markdown(["peer", "job", "ratio", "ours", "peer's"], rows)
+    return f"\nPeers on {HEADLINE}, times in microseconds:\n\n{table}\n"
 
 
 def main() -> None:
@@ -90,6 +108,8 @@ def main() -> None:
         device = choose_device(None).type
         bench(device, SHAPES)
         bench(f"{device}-bfloat16", [HEADLINE], "bfloat16")
+        options = ["--workload", HEADLINE, "--csv", f"{RESULTS}/peers-{device}.csv"]
+        subprocess.run([sys.executable, RESULTS.parent / "peers.py", *options], check=True)
         if device == "cpu" and cpu.ISA == "avx512":
             # Holds both sides to AVX2. torch.compile would reuse its AVX-512 code, wrongly.
             limits = {"ATEN_CPU_CAPABILITY": "avx2", "FBGEMM_ENABLE_INSTRUCTIONS": "AVX2"}

@@ -15,7 +15,7 @@ namespace {
 constexpr int64_t kEntriesPerPart = 2048;
 constexpr int kMaxPartBits = 9;
 constexpr int64_t kMinTaskEntries = 8192;
-constexpr int64_t kEntriesAhead = 32;
+constexpr int64_t kEntriesAhead = 80;
 constexpr uint32_t kEmpty = UINT32_MAX;
 
 // `bits` bits of the row's hash, after the first `skipped`.

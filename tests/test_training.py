@@ -14,6 +14,7 @@ from fastfm.cli import main
 from fastfm.data.synthetic import FIELD_SIZES, synthetic_clicks
 from fastfm.models import FIELD_MODELS
 from fastfm.training.loop import Settings, evaluate, fit
+from fastfm.training.recipes import Recipe
 from fastfm.training.tasks import Binary
 
 
@@ -187,13 +188,31 @@ def test_bad_options_are_named(capsys, option):
     assert f"argument {option.split('=')[0]}" in capsys.readouterr().err
 
 
-@pytest.mark.skipif("FASTFM_DATA" not in os.environ, reason="FASTFM_DATA names no data folder")
+@pytest.fixture
+def frappe_auc(train):
+    if "FASTFM_DATA" not in os.environ:
+        pytest.skip("FASTFM_DATA names no data folder")
+    folder = Path(os.environ["FASTFM_DATA"], "frappe")
+    rows, valid, test = (folder / f"{n}.libfm.xz" for n in ("train-rebuilt", "validation", "test"))
+    return lambda *options: train(rows, "--valid", valid, "--test", test, *options)["test"]["auc"]
+
+
 @pytest.mark.parametrize(
     ("model", "auc"),
     [("lr", 0.93), ("fm", 0.97), ("nfm", 0.978), ("ifm", 0.972)]
     + [(model, 0.975) for model in ("fifm", "deepfifm", "difm")],
 )
-def test_frappe(train, model, auc):
-    folder = Path(os.environ["FASTFM_DATA"], "frappe")
-    rows, valid, test = (folder / f"{n}.libfm.xz" for n in ("train-rebuilt", "validation", "test"))
-    assert train(rows, "--valid", valid, "--test", test, "--model", model)["test"]["auc"] >= auc
+def test_frappe(frappe_auc, model, auc):
+    assert frappe_auc("--model", model) >= auc
+
+
+@pytest.mark.parametrize("model", ["fm", "nfm"])
+def test_sparse_gradients_are_as_accurate_as_dense_ones(frappe_auc, model):
+    # An L2 too small to act still makes the gradients dense.
+    assert frappe_auc("--model", model) >= frappe_auc("--model", model, "--l2", 1e-30) - 0.002
+
+
+@pytest.mark.parametrize(("l2", "sparse"), [(0, True), (1e-4, False)])
+def test_gradients_are_sparse_unless_whole_tables_decay(l2, sparse):
+    model = Recipe(fastfm.FM, settings=Settings(l2=l2)).build(10, None)
+    assert model.embedding.sparse == model.linear.sparse == sparse
