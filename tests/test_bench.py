@@ -22,7 +22,8 @@ RATES = Rates(1e10, 1e10, 1e10)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_every_case_passes_its_check(dtype):
     cases = select_cases(["frappe:32"], [], dtype, quick=False)
-    assert {case.subject for case in cases} == set(PASSES)
+    left_out = set(PASSES) - {case.subject for case in cases}
+    assert left_out == (set() if dtype == "float32" else {"optim"})
     for case in cases:
         result, *_ = measure(case, choose_device(None), RATES, 0, compile_stock=False)
         assert min(result.ours, result.eager, result.floor, result.our_bytes) > 0
@@ -36,6 +37,11 @@ def test_the_largest_tables_get_no_dense_gradient():
         "Adagrad step",
         "Adam step",
     ]
+
+
+def test_a_choice_with_nothing_to_time():
+    with pytest.raises(ValueError, match="optim has only sparse passes"):
+        select_cases(["frappe:8"], ["optim"], "float16", quick=False)
 
 
 def test_a_wrong_result_is_never_timed(monkeypatch):

@@ -197,6 +197,40 @@ def test_a_model_that_waits_for_the_gpu_is_never_captured(max_graphs, monkeypatc
     pair.check(graph_count=0)
 
 
+def test_a_failed_capture_still_makes_its_one_update(monkeypatch):
+    def fail(self, function):
+        raise RuntimeError("cannot capture")
+
+    if DEVICE == "cpu":
+        monkeypatch.setattr(graphs, "Recorder", SimulatedRecorder)
+    monkeypatch.setattr(graphs.Recorder, "capture", fail)
+    pair = Pair(max_graphs=2)
+    with pytest.warns(UserWarning, match="cannot capture") as caught:
+        [pair(field_ids(5)) for _ in range(7)]
+    pair.check(graph_count=0)
+    assert len(caught) == 1
+
+
+def test_a_replay_reads_new_options_from_the_device(target, monkeypatch):
+    """This replay is the captured launches alone, with none of the optimiser's Python."""
+    if target.backend != "triton":
+        pytest.skip("only Triton's update is captured")
+    from fastfm.optim import triton
+
+    weight = nn.Parameter(torch.zeros(1, device=target.device))
+    weight.grad = torch.ones_like(weight)
+    optimizer, apply, captured = fastfm.optim.SGD([weight], lr=1.0), triton.apply, []
+    monkeypatch.setattr(triton, "apply", captured.extend)
+    optimizer.step()
+    signature = optimizer.graph_signature()
+    for lr in 2.0, 8.0:
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.refresh_device_settings()
+        apply(captured)
+    assert weight.item() == -10
+    assert optimizer.graph_signature() == signature
+
+
 def test_any_optimiser_will_do(max_graphs):
     model, (ids, target) = build("fm").to(DEVICE), on(DEVICE, field_ids(9), torch.ones(9))
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
@@ -223,3 +257,11 @@ def test_bad_input_changes_nothing(keywords, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         step(field_ids(2), **{"target": torch.ones(2), **keywords})
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_weights_need_a_plain_reduction():
+    model = build("fm")
+    loss_fn = nn.KLDivLoss(reduction="batchmean")
+    step = fastfm.TrainStep(model, fastfm.optim.SGD(model.parameters()), loss_fn)
+    with pytest.raises(ValueError, match="batchmean"):
+        step(field_ids(2), target=torch.ones(2), weight=torch.ones(2))

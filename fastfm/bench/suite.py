@@ -34,7 +34,10 @@ def select_cases(
         for mode in PASSES[subject]
         if not quick or (subject, mode) in QUICK
     ]
-    return [case for case in cases if _can_run(case)]
+    cases = [case for case in cases if _can_run(case)]
+    if not cases:
+        raise ValueError(f"{OPTIMIZER} has only sparse passes, which need float32 or float64")
+    return cases
 
 
 def _default_subjects(batch: int, quick: bool) -> list[str]:

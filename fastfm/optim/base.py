@@ -71,9 +71,14 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
                 group.setdefault(name, default)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for group in state_dict["param_groups"]:
-            self._checked_settings(self.defaults | group)
-        super().load_state_dict(state_dict)
+        def check(_: object, final: dict[str, Any]) -> None:
+            nonlocal state_dict
+            state_dict = final  # as the user's own hooks left it
+            for group in final["param_groups"]:
+                self._checked_settings(self.defaults | group)
+
+        with self.register_load_state_dict_pre_hook(check):
+            super().load_state_dict(state_dict)
         # torch has cast the state to each parameter's dtype, which may be 16 bits.
         saved = (key for group in state_dict["param_groups"] for key in group["params"])
         for key, parameter in zip(saved, parameters_of(self), strict=True):
@@ -101,11 +106,15 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
 
     def graph_signature(self) -> list[object]:
         """All that a captured step depends on, but for what refresh_device_settings sends."""
+        read: list[object] = [
+            *(tensor for tensor, _ in self._on_device.values()),
+            *(option for group in self.param_groups for option in self.settings(group)),
+            *(value for state in self.state.values() for value in state.values()),
+        ]
         return [
             *((self.rule(group), group["max_grad_norm"]) for group in self.param_groups),
             *((p.data_ptr(), p.requires_grad) for p in parameters_of(self)),
-            *(x.data_ptr() for x, _ in self._on_device.values()),
-            *(x.data_ptr() for s in self.state.values() for x in s.values() if x is not None),
+            *(x.data_ptr() for x in read if isinstance(x, Tensor)),
         ]
 
     def _checked_settings(self, group: Group) -> Settings:

@@ -29,14 +29,15 @@ def clip_grad_norm_(
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(f"the gradients' norm is {norm.item()}, so they cannot be clipped")
     scale = clipping_scale(norm, float(max_norm))
+    # A sparse gradient may share its values with any other gradient. So those come first, and get
+    # new values.
     for tensor in tensors:
-        grad = tensor.grad
-        if grad is not None and grad.is_sparse:
-            # Not in place: the gradients of two tables whose rows are added share their values.
+        if (grad := tensor.grad) is not None and grad.is_sparse:
             values = grad._values() * scale.to(grad.device)
             tensor.grad = torch.sparse_coo_tensor(
                 grad._indices(), values, grad.shape, check_invariants=False
             )
-        elif grad is not None:
+    for tensor in tensors:
+        if (grad := tensor.grad) is not None and not grad.is_sparse:
             grad.mul_(scale.to(grad.device))
     return norm

@@ -1,8 +1,8 @@
 """Replays a function of tensors as CUDA graphs, one for each shape that keeps coming."""
 
 import warnings
-from collections import Counter
 from collections.abc import Callable, Hashable
+from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,10 +12,16 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fastfm.ops.backend import forced_backends
 
-# The first call compiles kernels and makes state; the second shows whether the function waits.
-WARM_UP_CALLS = 2
-MAX_COUNTED_SHAPES = 1024
+MAX_KNOWN_SHAPES = 1024
 _CONSTANTS = (type(None), bool, int, float, str)
+
+
+class Stage(Enum):
+    """What the next call with a shape does. The first is plain: it compiles, and makes state."""
+
+    REHEARSE = auto()
+    CAPTURE = auto()
+    STAY_PLAIN = auto()
 
 
 class Graph(NamedTuple):
@@ -61,7 +67,8 @@ class Recorder:
         graph = torch.cuda.CUDAGraph()
         # A loader's thread may pin memory meanwhile, which the default mode would forbid.
         recording = torch.cuda.graph(graph, self.pool, self.stream, "thread_local")
-        with torch.cuda.device(self.device), recording:
+        # If a capture fails, `recording` alone would not restore the stream.
+        with torch.cuda.device(self.device), torch.cuda.stream(self.stream), recording:
             output = function()
         return graph.replay, output
 
@@ -94,15 +101,27 @@ class GraphCache:
         key = str(layout), *map(_describe, leaves), *_modes(device.type)
 
         if key not in self._graphs:
-            if len(self._graphs) == self.limit or key in self._waiting:
+            if len(self._stages) >= MAX_KNOWN_SHAPES:  # Ragged batches bring ever new ones.
+                self._stages.clear()
+            stage = self._stages.get(key)
+            self._stages[key] = stage or Stage.REHEARSE
+            if stage in (None, Stage.STAY_PLAIN) or len(self._graphs) == self.limit:
                 return function(*arguments)
-            self._recorder = self._recorder or Recorder(device)
-            if self._calls[key] < WARM_UP_CALLS:
-                return self._warm_up(self._recorder, key, partial(function, *arguments))
+            recorder = self._recorder = self._recorder or Recorder(device)
+            if stage is Stage.REHEARSE:
+                output, waited = recorder.rehearse(partial(function, *arguments))
+                self._stages[key] = Stage.STAY_PLAIN if waited else Stage.CAPTURE
+                return output
             inputs = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-            replay, output = self._recorder.capture(
-                partial(function, *tree_unflatten(inputs, layout))
-            )
+            try:
+                replay, output = recorder.capture(
+                    partial(function, *tree_unflatten(inputs, layout))
+                )
+            except RuntimeError as error:
+                # A capture runs nothing, so the call is still to be made.
+                warnings.warn(f"fastfm: this step runs without a CUDA graph: {error}", stacklevel=3)
+                self._stages[key], self._recorder = Stage.STAY_PLAIN, None
+                return function(*arguments)
             self._graphs[key] = Graph(replay, inputs, output)
 
         graph = self._graphs[key]
@@ -112,21 +131,10 @@ class GraphCache:
         graph.replay()
         return graph.output.clone()
 
-    def _warm_up(self, recorder: Recorder, key: Hashable, call: Callable[[], Tensor]) -> Tensor:
-        if len(self._calls) >= MAX_COUNTED_SHAPES:  # Ragged batches bring ever new ones.
-            self._calls.clear()
-            self._waiting.clear()
-        output, waited = recorder.rehearse(call)
-        self._calls[key] += 1
-        if waited and self._calls[key] == WARM_UP_CALLS:
-            self._waiting.add(key)
-        return output
-
     def _reset(self, signature: object) -> None:
         self._signature = signature
         self._graphs: dict[Hashable, Graph] = {}
-        self._calls: Counter[Hashable] = Counter()
-        self._waiting: set[Hashable] = set()  # shapes whose call waits, which no graph can
+        self._stages: dict[Hashable, Stage] = {}
         self._recorder = None
 
 

@@ -82,8 +82,7 @@ class TrainStep:
         target: Tensor,
         weight: Tensor | None,
     ) -> Tensor:
-        learned = [p for p in parameters_of(self.optimizer) if p.requires_grad]
-        _clear_gradients(self.optimizer)
+        self._clear_gradients()
         device = target.device.type
         forward: AbstractContextManager[Any] = nullcontext()
         backward: AbstractContextManager[Any] = nullcontext()
@@ -94,12 +93,15 @@ class TrainStep:
         with forward:
             loss = self._loss(inputs, keywords, target, weight)
         with backward:
-            # Nothing would ever clear the gradients of other parameters.
-            loss.backward(inputs=learned)
+            loss.backward()
             self.optimizer.step()
-        _clear_gradients(self.optimizer)
+        self._clear_gradients()
         torch.clear_autocast_cache()
         return loss.detach()
+
+    def _clear_gradients(self) -> None:
+        for parameter in (*parameters_of(self.optimizer), *self.model.parameters()):
+            parameter.grad = None
 
     def _loss(
         self,
@@ -115,6 +117,8 @@ class TrainStep:
             loss = self.loss_fn(logits, target)
             return loss.mean() if loss.ndim else loss
         loss_fn, reduction = _unreduced(self.loss_fn)
+        if reduction not in ("mean", "sum", "none"):
+            raise ValueError(f'weight needs a reduction of "mean" or "sum", not {reduction!r}')
         losses = loss_fn(logits, target)
         if losses.shape[:1] != weight.shape:
             raise ValueError(
@@ -123,11 +127,6 @@ class TrainStep:
             )
         weighted = losses * weight.view(-1, *[1] * (losses.ndim - 1))
         return weighted.sum() if reduction == "sum" else weighted.mean()
-
-
-def _clear_gradients(optimizer: torch.optim.Optimizer) -> None:
-    for parameter in parameters_of(optimizer):
-        parameter.grad = None
 
 
 def _unreduced(loss_fn: LossFunction) -> tuple[LossFunction, object]:

@@ -86,10 +86,10 @@ def test_clip_grad_norm(target, norm_type, max_norm):
 
 def test_clipping_gradients_that_share_their_values():
     a, b = (nn.Embedding(3, 2, sparse=True) for _ in range(2))
-    ids = torch.tensor([0, 2])
-    (a(ids) + b(ids)).backward(torch.ones(2, 2))
-    assert optim.clip_grad_norm_([a.weight, b.weight], 1).item() == pytest.approx(8**0.5)
-    assert optim.clip_grad_norm_([a.weight, b.weight], 9).item() == pytest.approx(1)
+    ids, dense = torch.tensor([0, 2]), nn.Parameter(torch.zeros(4))
+    ((dense.view(2, 2) + a(ids) + b(ids)) * torch.ones(2, 2)).sum().backward()
+    for norm in 12**0.5, 1:
+        assert optim.clip_grad_norm_([dense, a.weight, b.weight], 1).item() == pytest.approx(norm)
 
 
 def test_clipping_edges():
@@ -207,6 +207,15 @@ def test_state_dicts_pass_to_and_from_torchs(fused, name):
         theirs.step()
         state = optimizer.state_dict()
     assert_same(weight, exact)
+
+
+def test_a_load_hook_has_the_last_word():
+    weight = nn.Parameter(torch.ones(2))
+    optimizer = optim.Adagrad([weight])
+    state = {0: {"step": torch.tensor(3.0), "sum": torch.full((2,), 7.0)}}
+    optimizer.register_load_state_dict_pre_hook(lambda _, saved: saved | {"state": state})
+    optimizer.load_state_dict(torch.optim.Adagrad([weight]).state_dict())
+    assert optimizer.state[weight]["sum"].tolist() == [7, 7]
 
 
 def test_sparse_adams_state_loads(fused):
