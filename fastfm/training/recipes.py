@@ -27,7 +27,7 @@ RECIPES = {
     "nfm": Recipe(NFM, {"hidden": (64,), "batch_norm": True, "pool_dropout": 0.5, "dropout": 0.2}),
     "fifm": Recipe(FIFM),
     # These two also overfit with their classes' wider layers.
-    "deepfifm": Recipe(DeepFIFM, {"hidden": (128, 128), "batch_norm": True, "dropout": 0.3}),
+    "deepfifm": Recipe(DeepFIFM, {"hidden": (128, 128), "dropout": 0.0}),
     "ifm": Recipe(IFM, {"hidden": (64,)}),
     "difm": Recipe(DIFM),
 }
