@@ -34,10 +34,14 @@ void with_dtype(DType dtype, Fn&& fn) {
   }
 }
 
-// The same, where the dtype is float32 or float64.
+// The same, with the type that `dtype` is summed in.
 template <class Fn>
 void with_wide_dtype(DType dtype, Fn&& fn) {
   dtype == DType::Float64 ? fn(double{}) : fn(float{});
+}
+
+constexpr int64_t element_size(DType dtype) {
+  return dtype == DType::Float64 ? 8 : dtype == DType::Float32 ? 4 : 2;
 }
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -5,47 +5,31 @@
 namespace fastfm {
 namespace {
 
-// AVX-512 has 32 registers for a product's sums and terms; the others may have 16.
-constexpr int kMaxVectors = kVectorBytes == 64 ? 4 : 2;
-
-// A matrix that is read one number at a time, and so may as well be transposed.
-template <class A>
-struct Strided {
-  const A* data;
-  int64_t rows, row_stride, column_stride;
-};
-
-// Calls store(tile, offset, sums) for the product's rows from `row` on: Rows at once, then the
-// rest.
+// Calls store(tile, row, sums) for the product's rows from `row` on: Rows at once, then the rest.
 template <int Rows, class A, class Tile, class Store>
-FASTFM_INLINE inline void multiply_tile(const Strided<A>& left, const Matrix<A>& right,
+FASTFM_INLINE inline void multiply_tile(const Left<A>& left, const Matrix<A>& right,
                                         const Tile& tile, int64_t row, const Store& store) {
   for (; row + Rows <= left.rows; row += Rows) {
     typename Tile::Values sums[Rows] = {};
     for (int64_t i = 0; i < right.rows; ++i) {
-      const auto term = tile.load(right.data + i * right.columns);
+      const auto term = tile.load(right.row(i));
       const A* scales = left.data + row * left.row_stride + i * left.column_stride;
 #pragma GCC unroll 8
       for (int r = 0; r < Rows; ++r) sums[r].add_product(term, scales[r * left.row_stride]);
     }
 #pragma GCC unroll 8
-    for (int r = 0; r < Rows; ++r) store(tile, (row + r) * right.columns, sums[r]);
+    for (int r = 0; r < Rows; ++r) store(tile, row + r, sums[r]);
   }
-  if constexpr (Rows > 1) multiply_tile<Rows == 6 ? 4 : Rows / 2>(left, right, tile, row, store);
-}
-
-// Calls fn(tile) for each tile of a row.
-template <class A, class Fn>
-FASTFM_INLINE inline void for_each_tile(int64_t columns, const Fn& fn) {
-  with_tile<A, kMaxVectors>(columns, [&](auto tag) {
-    using Tile = typename decltype(tag)::type;
-    const Fn local = fn;  // which no store can alias
-    for (int64_t column = 0; column < columns; column += Tile::kWidth) local(Tile(column, columns));
-  });
+  // A few rows take as long as many, so the rest go in one piece wherever the tile is a common one.
+  constexpr bool kCommon = Tile::kLanes * sizeof(A) == kVectorBytes;
+  if constexpr (Rows > 1) {
+    if (row < left.rows)
+      multiply_tile<kCommon ? Rows - 1 : Rows / 2>(left, right, tile, row, store);
+  }
 }
 
 template <class A, class Store>
-FASTFM_INLINE inline void multiply_strided(Strided<A> left, Matrix<A> right, Store store) {
+FASTFM_INLINE inline void multiply_into(Left<A> left, Matrix<A> right, Store store) {
   for_each_tile<A>(right.columns, [=](auto tile) FASTFM_INLINE {
     // Enough sums to hide the latency of a multiply-add, and few enough to stay in registers.
     multiply_tile<decltype(tile)::kVectors == kMaxVectors ? 6 : 8>(left, right, tile, 0, store);
@@ -55,36 +39,54 @@ FASTFM_INLINE inline void multiply_strided(Strided<A> left, Matrix<A> right, Sto
 }  // namespace
 
 template <class A>
-void multiply(Matrix<A> left, Matrix<A> right, A* out, Finish<A> finish) {
-  multiply_strided<A>({left.data, left.rows, left.columns, 1}, right,
-                      [=](const auto& tile, int64_t at, auto sums) FASTFM_INLINE {
-                        if (finish.bias) sums = sums + tile.load(finish.bias);
-                        if (finish.relu) sums = sums.where_open(sums);
-                        if (finish.open) sums = sums.where_open(tile.load(finish.open + at));
-                        tile.store(out + at, sums);
-                      });
+void multiply(const Left<A>& left, const Matrix<A>& right, Target<A> out, const Finish<A>& finish) {
+  multiply_into(left, right, [=](const auto& tile, int64_t r, auto sums) FASTFM_INLINE {
+    if (finish.addend) sums = sums + tile.load(finish.addend + r * finish.addend_stride);
+    if (finish.relu) sums = sums.relu();
+    if (finish.open) sums = sums.where_open(tile.load(finish.open + r * out.stride));
+    tile.store(out.row(r), sums);
+  });
 }
 
 template <class A>
-void add_transposed_product(Matrix<A> left, Matrix<A> right, A* out) {
-  multiply_strided<A>({left.data, left.columns, 1, left.columns}, right,
-                      [=](const auto& tile, int64_t at, auto sums) FASTFM_INLINE {
-                        tile.store(out + at, tile.load(out + at) + tile.own_columns(sums));
-                      });
+void multiply(const Left<A>& left, const Matrix<A>& right, Target<A> out) {
+  multiply_into(left, right, [=](const auto& tile, int64_t r, auto sums) FASTFM_INLINE {
+    tile.store(out.row(r), sums);
+  });
 }
 
 template <class A>
-void transpose(Matrix<A> matrix, A* out) {
-  for (int64_t c = 0; c < matrix.columns; ++c) {
-    for (int64_t r = 0; r < matrix.rows; ++r) *out++ = matrix.data[r * matrix.columns + c];
-  }
+void add_product(const Left<A>& left, const Matrix<A>& right, Target<A> out) {
+  multiply_into(left, right, [=](const auto& tile, int64_t r, auto sums) FASTFM_INLINE {
+    tile.store(out.row(r), tile.load(out.row(r)) + tile.own_columns(sums));
+  });
+}
+
+template <class A>
+void transpose(const Matrix<A>& matrix, Target<A> out) {
+  with_tile<A, 1>(std::min(matrix.rows, matrix.columns), [matrix, out](auto tag) {
+    constexpr int kSide = decltype(tag)::type::kLanes;
+    // As with a tile, a square that would pass an edge moves back.
+    for (int64_t row = 0; row < matrix.rows; row += kSide) {
+      for (int64_t column = 0; column < matrix.columns; column += kSide) {
+        const int64_t r = std::min(row, matrix.rows - kSide),
+                      c = std::min(column, matrix.columns - kSide);
+        Vec<A, kSide> square[kSide];
+#pragma GCC unroll 16
+        for (int i = 0; i < kSide; ++i) square[i] = load<kSide>(matrix.row(r + i) + c);
+        transpose_square(square);
+#pragma GCC unroll 16
+        for (int i = 0; i < kSide; ++i) store<kSide>(out.row(c + i) + r, square[i]);
+      }
+    }
+  });
 }
 
 template <class A>
 void add_row_dots(Matrix<A> matrix, const A* other, int64_t other_stride, A* out) {
   for_each_tile<A>(matrix.columns, [=](auto tile) {
-    for (int64_t r = 0, at = 0; r < matrix.rows; ++r, at += matrix.columns) {
-      out[r] += tile.sum(tile.load(matrix.data + at) * tile.load(other + r * other_stride));
+    for (int64_t r = 0; r < matrix.rows; ++r) {
+      out[r] += tile.sum(tile.load(matrix.row(r)) * tile.load(other + r * other_stride));
     }
   });
 }
@@ -92,17 +94,18 @@ void add_row_dots(Matrix<A> matrix, const A* other, int64_t other_stride, A* out
 template <class A>
 void scale_rows(Matrix<A> matrix, const A* scales, A* out) {
   for_each_tile<A>(matrix.columns, [=](auto tile) {
-    for (int64_t r = 0, at = 0; r < matrix.rows; ++r, at += matrix.columns) {
-      tile.store(out + at, tile.load(matrix.data + at) * scales[r]);
+    for (int64_t r = 0; r < matrix.rows; ++r) {
+      tile.store(out + r * matrix.stride, tile.load(matrix.row(r)) * scales[r]);
     }
   });
 }
 
-#define FASTFM_INSTANTIATE(A)                                     \
-  template void multiply(Matrix<A>, Matrix<A>, A*, Finish<A>);    \
-  template void add_transposed_product(Matrix<A>, Matrix<A>, A*); \
-  template void transpose(Matrix<A>, A*);                         \
-  template void add_row_dots(Matrix<A>, const A*, int64_t, A*);   \
+#define FASTFM_INSTANTIATE(A)                                                            \
+  template void multiply(const Left<A>&, const Matrix<A>&, Target<A>, const Finish<A>&); \
+  template void multiply(const Left<A>&, const Matrix<A>&, Target<A>);                   \
+  template void add_product(const Left<A>&, const Matrix<A>&, Target<A>);                \
+  template void transpose(const Matrix<A>&, Target<A>);                                  \
+  template void add_row_dots(Matrix<A>, const A*, int64_t, A*);                          \
   template void scale_rows(Matrix<A>, const A*, A*);
 FASTFM_INSTANTIATE(float)
 FASTFM_INSTANTIATE(double)

@@ -6,37 +6,62 @@
 
 namespace fastfm {
 
-// Rows follow one another without gaps.
+// A product's left side. It is read one number at a time, and so may as well be transposed.
+template <class A>
+struct Left {
+  const A* data;
+  int64_t rows, row_stride, column_stride;
+};
+
 template <class A>
 struct Matrix {
   const A* data;
-  int64_t rows, columns;
+  int64_t rows, columns, stride = columns;
+
+  const A* row(int64_t r) const { return data + r * stride; }
+  operator Left<A>() const { return {data, rows, stride, 1}; }
+  Left<A> transposed() const { return {data, columns, 1, stride}; }
+};
+
+// Where a result's rows go.
+template <class A>
+struct Target {
+  A* data;
+  int64_t stride;
+
+  A* row(int64_t r) const { return data + r * stride; }
 };
 
 // What happens to a product before it is stored. As in torch, NaN passes a ReLU.
 template <class A>
 struct Finish {
-  const A* bias;  // [columns], or null
-  bool relu;
-  const A* open;  // If not null, the product becomes 0 wherever this matrix is 0 or less.
+  const A* addend = nullptr;
+  int64_t addend_stride = 0;  // 0 for a bias
+  bool relu = false;
+  // The product becomes 0 wherever this, which is laid out like the result, is 0 or less.
+  const A* open = nullptr;
 };
 
 // out = finish(left @ right).
 template <class A>
-void multiply(Matrix<A> left, Matrix<A> right, A* out, Finish<A> finish);
+void multiply(const Left<A>& left, const Matrix<A>& right, Target<A> out, const Finish<A>& finish);
 
-// out += left.T @ right.
+// out = left @ right.
 template <class A>
-void add_transposed_product(Matrix<A> left, Matrix<A> right, A* out);
+void multiply(const Left<A>& left, const Matrix<A>& right, Target<A> out);
+
+// out += left @ right.
+template <class A>
+void add_product(const Left<A>& left, const Matrix<A>& right, Target<A> out);
 
 template <class A>
-void transpose(Matrix<A> matrix, A* out);
+void transpose(const Matrix<A>& matrix, Target<A> out);
 
 // out[r] += the dot product of row r with the numbers from other + r * other_stride.
 template <class A>
 void add_row_dots(Matrix<A> matrix, const A* other, int64_t other_stride, A* out);
 
-// Row r of out is scales[r] times row r.
+// Row r of out, which is laid out like the matrix, is scales[r] times row r.
 template <class A>
 void scale_rows(Matrix<A> matrix, const A* scales, A* out);
 

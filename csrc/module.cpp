@@ -5,9 +5,11 @@
 #include <functional>
 
 #include "bi_interaction.h"
+#include "field_attention.h"
 #include "gate.h"
 #include "lookup.h"
 #include "memory.h"
+#include "pair_attention.h"
 #include "perceptron.h"
 #include "row_merge.h"
 #include "tensor.h"
@@ -97,6 +99,21 @@ Gate read_gate(const py::tuple& inputs, handle gradients) {
           inputs[6].cast<bool>()};
 }
 
+// `tensors` is [x, wq, wk, wv, wr].
+FieldAttention read_field_attention(const py::list& tensors, int64_t heads, double scale) {
+  return {read_fields(Tensor(tensors[0])),
+          {data(tensors[1]), data(tensors[2]), data(tensors[3]), data(tensors[4])},
+          heads,
+          Tensor(tensors[1]).size(1) / heads,
+          scale};
+}
+
+// `tensors` is [x, w, b, h].
+PairAttention read_pair_attention(const py::list& tensors) {
+  return {read_fields(Tensor(tensors[0])), data(tensors[1]), data(tensors[2]), data(tensors[3]),
+          Tensor(tensors[1]).size(1)};
+}
+
 // `parameters` holds each layer's weight and bias.
 Perceptron read_perceptron(Tensor x, const py::list& parameters, handle saved, handle gradients) {
   Layers layers;
@@ -178,6 +195,28 @@ PYBIND11_MODULE(FASTFM_MODULE, m) {
         [](const py::tuple& inputs, handle grad_out, handle grad_gate, const py::list& grads) {
           without_gil(gate_backward, read_gate(inputs, grads), data(grad_out), data(grad_gate),
                       GateGradients{gradient(grads, 0), gradient(grads, 4), gradient(grads, 5)});
+        });
+
+  m.def("field_attention_forward", [](const py::list& tensors, int64_t heads, double scale,
+                                      handle out) {
+    without_gil(field_attention_forward, read_field_attention(tensors, heads, scale), data(out));
+  });
+  m.def("field_attention_backward", [](const py::list& tensors, int64_t heads, double scale,
+                                       handle grad_out, const py::list& grads) {
+    without_gil(
+        field_attention_backward, read_field_attention(tensors, heads, scale), data(grad_out),
+        FieldAttentionGradients{data(grads[0]),
+                                {data(grads[1]), data(grads[2]), data(grads[3]), data(grads[4])}});
+  });
+
+  m.def("pair_attention_forward", [](const py::list& tensors, handle out) {
+    without_gil(pair_attention_forward, read_pair_attention(tensors), data(out));
+  });
+  m.def("pair_attention_backward",
+        [](const py::list& tensors, handle grad_out, const py::list& grads) {
+          without_gil(pair_attention_backward, read_pair_attention(tensors), data(grad_out),
+                      PairAttentionGradients{data(grads[0]), data(grads[1]), data(grads[2]),
+                                             data(grads[3])});
         });
 
   m.def("perceptron_forward", [](handle x, const py::list& parameters, handle saved, handle out) {

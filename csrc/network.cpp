@@ -43,7 +43,7 @@ NetworkForward<A>::NetworkForward(const Layers& layers, int64_t batch) : layers_
   for (const Layer& layer : layers) {
     const bool dotted = batch <= kMaxDottedBatch || layer.outputs == 1;
     transposed_.emplace_back(dotted ? 0 : layer.outputs * layer.inputs);
-    if (!dotted) transpose(weight_of<A>(layer), transposed_.back().data());
+    if (!dotted) transpose(weight_of<A>(layer), {transposed_.back().data(), layer.outputs});
   }
 }
 
@@ -54,8 +54,8 @@ const A* NetworkForward<A>::run(Matrix<A> input, A* activations) const {
     if (transposed_[l].empty()) {
       dot_with_rows(layer, input, activations);
     } else {
-      multiply(input, {transposed_[l].data(), layer.inputs, layer.outputs}, activations,
-               {static_cast<const A*>(layer.bias), layer.relu, nullptr});
+      multiply<A>(input, {transposed_[l].data(), layer.inputs, layer.outputs},
+                  {activations, layer.outputs}, {static_cast<const A*>(layer.bias), 0, layer.relu});
     }
     input = {activations, input.rows, layer.outputs};
     activations += input.rows * layer.outputs;
@@ -91,13 +91,17 @@ void NetworkBackward<A>::run(Matrix<A> input, const A* activations, const A* gra
     const Matrix<A> grad_out{grad, samples, layer.outputs};
     const Matrix<A> in =
         l ? Matrix<A>{output -= samples * layer.inputs, samples, layer.inputs} : input;
-    if (layer.grad_weight) add_transposed_product(grad_out, in, weight_shares_[l].data());
+    if (layer.grad_weight) {
+      add_product(grad_out.transposed(), in, {weight_shares_[l].data(), layer.inputs});
+    }
     if (layer.grad_bias) {
-      add_transposed_product({ones_.data(), samples, 1}, grad_out, bias_shares_[l].data());
+      add_product({ones_.data(), 1, 0, 1}, grad_out, {bias_shares_[l].data(), layer.outputs});
     }
     A* const below = l ? grads_[(l - 1) % 2].data() : grad_input;
     const A* const open = l && layers_[l - 1].relu ? in.data : nullptr;
-    if (below) multiply(grad_out, weight_of<A>(layer), below, {nullptr, false, open});
+    if (below) {
+      multiply<A>(grad_out, weight_of<A>(layer), {below, layer.inputs}, {nullptr, 0, false, open});
+    }
     grad = below;
   }
 }

@@ -173,14 +173,15 @@ FASTFM_INLINE inline T sum_lanes(Vec<T, Lanes> x) {
   }
 }
 
-// Lane l is lane l ^ Swap of a or, where l has bit Bit set, of b.
-template <int Bit, int Swap, class V, int... Lane>
+// Lane l is lane l ^ SwapA of a or, where l has bit Bit set, lane l ^ SwapB of b.
+template <int Bit, int SwapA, int SwapB, class V, int... Lane>
 FASTFM_INLINE inline V interleave(V a, V b, std::integer_sequence<int, Lane...>) {
   constexpr int kLanes = sizeof...(Lane);
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, ((Lane ^ Swap) + (Lane & Bit ? kLanes : 0))...);
+  return __builtin_shufflevector(a, b, (Lane & Bit ? (Lane ^ SwapB) + kLanes : Lane ^ SwapA)...);
 #else
-  return __builtin_shuffle(a, b, decltype(a < b){((Lane ^ Swap) + (Lane & Bit ? kLanes : 0))...});
+  return __builtin_shuffle(
+      a, b, decltype(a < b){(Lane & Bit ? (Lane ^ SwapB) + kLanes : Lane ^ SwapA)...});
 #endif
 }
 
@@ -196,7 +197,22 @@ FASTFM_INLINE inline Vec<T, Lanes> sum_each(int64_t first, int64_t end, const Fn
     const Vec<T, Lanes> a = sum_each<T, Lanes, kHalf>(first, end, vector);
     Vec<T, Lanes> b{};
     if (first + kHalf < end) b = sum_each<T, Lanes, kHalf>(first + kHalf, end, vector);
-    return interleave<kHalf, 0>(a, b, lanes) + interleave<kHalf, kHalf>(a, b, lanes);
+    return interleave<kHalf, 0, 0>(a, b, lanes) + interleave<kHalf, kHalf, kHalf>(a, b, lanes);
+  }
+}
+
+template <int Lanes, int Bit = Lanes / 2, class V>
+FASTFM_INLINE inline void transpose_square(V (&rows)[Lanes]) {
+  if constexpr (Bit > 0) {
+    constexpr std::make_integer_sequence<int, Lanes> lanes;
+#pragma GCC unroll 16
+    for (int r = 0; r < Lanes; ++r) {
+      if (r & Bit) continue;
+      const V a = rows[r], b = rows[r + Bit];
+      rows[r] = interleave<Bit, 0, Bit>(a, b, lanes);
+      rows[r + Bit] = interleave<Bit, Bit, 0>(a, b, lanes);
+    }
+    transpose_square<Lanes, Bit / 2>(rows);
   }
 }
 

@@ -52,6 +52,17 @@ struct Pack {
     return result;
   }
 
+  // NaN stays NaN.
+  FASTFM_INLINE Pack at_least(Pack floor) const {
+    for (int c = 0; c < Count; ++c)
+      floor.part[c] = floor.part[c] > part[c] ? floor.part[c] : part[c];
+    return floor;
+  }
+  FASTFM_INLINE Pack relu() const { return at_least({}); }
+
+  FASTFM_INLINE void add_product(const Pack& x, const Pack& y) {
+    for (int c = 0; c < Count; ++c) part[c] = multiply_add(x.part[c], y.part[c], part[c]);
+  }
   FASTFM_INLINE void add_product(const Pack& x, A scale) {
     // Taking 0 away spreads the number over a vector, at no cost.
     const auto scales = scale - Pack{}.part[0];
@@ -162,6 +173,32 @@ void with_tile(int64_t dim, Fn&& fn) {
     }
   }
   fn(TypeTag<Tile<A, Lanes, 1>>{});
+}
+
+// AVX-512 has 32 registers; the others may have 16.
+constexpr int kMaxVectors = kVectorBytes == 64 ? 4 : 2;
+
+// Calls fn(tile) for each tile of a row. Their sizes differ by at most a vector.
+template <class A, class Fn>
+FASTFM_INLINE inline void for_each_tile(int64_t columns, const Fn& fn) {
+  constexpr int64_t kLanes = kVectorBytes / sizeof(A);
+  for (int64_t start = 0, width; start < columns; start += width) {
+    const int64_t vectors = ceil_div(columns - start, kLanes);
+    width = std::min(columns, vectors * kLanes);
+    if (vectors > kMaxVectors) width = ceil_div(vectors, ceil_div(vectors, kMaxVectors)) * kLanes;
+    with_tile<A, kMaxVectors>(width, [&](auto tag) {
+      const Fn local = fn;  // which no store can alias
+      local(typename decltype(tag)::type(start, columns));
+    });
+  }
+}
+
+// The least width from `columns` up whose vectors are all whole, so that no two tiles overlap.
+template <class A>
+int64_t padded(int64_t columns) {
+  constexpr int64_t kLanes = kVectorBytes / sizeof(A);
+  if (columns >= kLanes) return ceil_div(columns, kLanes) * kLanes;
+  return columns ? int64_t{1} << bit_width(columns - 1) : 0;
 }
 
 // Calls fn(T{}, TypeTag<Tile>) for rows of `dim` elements of `dtype`.

@@ -139,6 +139,18 @@ def field_attention(
     return (mixed if wr is None else mixed + _matmul(wide, wr)).relu().to(x.dtype)
 
 
+def pair_attention(x: Tensor, w: Tensor, b: Tensor, h: Tensor) -> Tensor:
+    """[B, F, K] -> [B, K]: the sum over i < j of a_ij (x_i * x_j).
+
+    a is the softmax over all pairs of relu((x_i * x_j) @ w + b) @ h; w is [K, A], b and h are [A].
+    """
+    wide = _widen(x)
+    i, j = torch.triu_indices(x.shape[1], x.shape[1], 1, device=x.device)
+    products = wide[:, i] * wide[:, j]
+    scores = _matmul((_matmul(products, w) + b.to(wide.dtype)).relu(), h.unsqueeze(1))
+    return (scores.softmax(1) * products).sum(1).to(x.dtype)
+
+
 def table_rows(
     ids: Tensor, weight: Tensor, offsets: Tensor | None, field_starts: Tensor | None
 ) -> Tensor:

@@ -57,6 +57,11 @@ def plain_attention_scores(scores, e):
     return scores.head.weight @ torch.cat(heads, 1).relu().flatten()
 
 
+def plain_pairs(layer, e):
+    products = torch.stack([a * b for a, b in itertools.combinations(e, 2)])
+    return torch.softmax(torch.relu(products @ layer.w + layer.b) @ layer.h, 0) @ products
+
+
 def plain_gate(model, e, dense=()):
     """[F, K] -> [F]."""
     if isinstance(model, fastfm.IFM):
@@ -85,6 +90,9 @@ def plain_logit(model, groups, mean=False, dense=()):
     if hasattr(model, "field_importance"):
         gate = plain_gate(model, torch.stack(e), dense)
         first, e = ([m * x for m, x in zip(gate, terms, strict=True)] for terms in (first, e))
+
+    if isinstance(model, fastfm.AFM):
+        return (model.bias + sum(first) + model.head.weight @ plain_pairs(model.attention, e))[0]
 
     pairs = sum((a * b for a, b in itertools.combinations(e, 2)), 0 * model.embedding.weight[0])
     logit = model.bias + sum(first)

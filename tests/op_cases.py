@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from fastfm import ops, reference
+from fastfm.ops.attention.inputs import TRITON_MAX_FIELDS, TRITON_MAX_WIDTH
+from fastfm.ops.gate.inputs import TRITON_MAX_EXCITED
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 LOOKUPS = ["embedding", "embedding_bag", "lookup_bi_interaction"]
@@ -29,6 +31,12 @@ class OpCase:
     @property
     def looks_up(self):
         return self.op in LOOKUPS
+
+    def within_triton_limits(self, shape):
+        batch, fields, dim = shape
+        if self.op.endswith("attention"):
+            return batch, min(fields, TRITON_MAX_FIELDS), min(dim, TRITON_MAX_WIDTH)
+        return batch, min(fields, TRITON_MAX_EXCITED) if self.op.startswith("se_") else fields, dim
 
     def arguments(self, shape=(5, 4, 6), dtype=torch.float32, device="cpu"):
         def place(tensor):
@@ -64,11 +72,49 @@ def with_excitation(x, hidden):
     _, fields, dim = x.shape
     w1 = torch.randn(hidden, fields) * (dim / fields) ** 0.5
     w2 = (torch.randn(fields, hidden) + 0.5) / hidden
-    x, w1, w2 = (tensor.bfloat16().half().double() for tensor in (x, w1, w2))
+    x, w1, w2 = map(in_every_dtype, (x, w1, w2))
     inner = x.mean(2) @ w1.T
     sums = torch.cat([inner, inner.relu() @ w2.T], 1).abs()
     at_kink = ((sums > 0) & (sums < 1e-5)).any(1) | (inner == 0).any(1)
     return {"x": x * ~at_kink[:, None, None], "w1": w1, "w2": w2}
+
+
+def away_from_kinks(shape, before_relu):
+    """An x whose ReLUs are so far from their kinks that rounding cannot tip one over."""
+    x, redraw = torch.empty(shape, dtype=torch.float64), torch.ones(shape[0], dtype=torch.bool)
+    for _ in range(20):  # With tiny weights, no draw may be far enough.
+        x[redraw] = in_every_dtype(torch.randn_like(x[redraw]))
+        sums = before_relu(x[redraw]).flatten(1).abs()
+        redraw[redraw.clone()] = (sums < min(1e-4, 0.2 / max(1, sums.shape[1]))).any(1)
+        if not redraw.any():
+            break
+    return x
+
+
+def in_every_dtype(tensor):
+    return tensor.bfloat16().half().double()
+
+
+def field_attention(batch, fields, dim, *, has):
+    heads, head_dim = (3, min(dim, 64)) if "wide" in has else (2, dim % 7 + 1)
+    names = ["wq", "wk", "wv"] + ["wr"] * ("residual" in has)
+    weights = {n: in_every_dtype(torch.randn(dim, heads * head_dim) / dim**0.5) for n in names}
+    options = {"heads": heads} | ({"scale": -0.3 / head_dim**0.5} if "scale" in has else {})
+    negated = {n: -w if n in ("wv", "wr") else w for n, w in weights.items()}
+
+    def sizes(x):
+        return sum(reference.field_attention(x, **w, **options) for w in (weights, negated))
+
+    return {"x": away_from_kinks((batch, fields, dim), sizes), **weights, **options}
+
+
+def pair_attention(batch, fields, dim, *, has):
+    units = min(dim, 64) if "wide" in has else dim % 7 + 1
+    w, b, h = torch.randn(dim, units) / dim**0.5, torch.randn(units), torch.randn(units) / units
+    w, b, h = map(in_every_dtype, (w, b, h))
+    i, j = torch.triu_indices(fields, fields, 1)
+    x = away_from_kinks((batch, fields, dim), lambda x: (x[:, i] * x[:, j]) @ w + b)
+    return {"x": x, "w": w, "b": b, "h": h}
 
 
 def lookup(batch, fields, dim, *, has, **keywords):
@@ -106,7 +152,8 @@ def lookup(batch, fields, dim, *, has, **keywords):
 
 
 def cases(op, *variants):
-    build = lookup if op in LOOKUPS else gated
+    own = {"field_attention": field_attention, "pair_attention": pair_attention}
+    build = lookup if op in LOOKUPS else own.get(op, gated)
     always = ["gate"] if op == "gated_fm" else []
     return [
         OpCase(op, v.replace(" ", "-"), partial(build, has=always + v.split())) for v in variants
@@ -134,6 +181,8 @@ CASES = [
     *cases("gated_fm", "plain", "first"),
     *cases("se_reweight", "plain"),
     *cases("se_fm", "plain", "gate_bias", "project gate_bias first return_gate"),
+    *cases("field_attention", "scale", "wide residual"),
+    *cases("pair_attention", "plain", "wide"),
 ]
 
 

@@ -18,7 +18,7 @@ from torch.nn import functional
 import fastfm
 from fastfm.models import FIELD_MODELS, MODELS
 
-each_model = pytest.mark.parametrize("name", FIELD_MODELS)
+each_model = pytest.mark.parametrize("name", [name for name in FIELD_MODELS if name != "afm"])
 
 
 @pytest.mark.parametrize("name", ["fifm", "deepfifm"])
@@ -50,7 +50,9 @@ def test_field_importance_is_the_gate(fused, name, ragged):
 @each_model
 def test_each_table_is_read_once_and_the_fm_is_one_kernel(cpp, name):
     build(name)(field_ids(4)).sum().backward()
+    attends = name != "ifm"
     assert sorted(name for name in cpp.launches if "perceptron" not in name) == [
+        *("field_attention_backward", "field_attention_forward") * attends,
         *("gate_backward", "gate_forward"),
         *["lookup_dense_backward"] * 2,
         *["lookup_forward"] * 2,

@@ -127,10 +127,20 @@ def test_every_gate_starts_open_for_every_seed_and_input(fields, offset):
         assert layer.w2.grad.any(1).all()
 
 
-def test_field_attention():
-    layer, x = layers.FieldAttention(4, heads=3, head_dim=2), torch.randn(2, 5, 4)
+def test_field_attention(fused):
+    layer = layers.FieldAttention(4, heads=3, head_dim=2).to(fused.device)
+    x = torch.randn(2, 5, 4, device=fused.device)
     want = reference.field_attention(x, *layer.parameters(), heads=3)
-    assert torch.equal(layer(x), want)
+    torch.testing.assert_close(layer(x), want)
     assert want.shape == (2, 5, layer.out_features) == (2, 5, 6)
+    with pytest.raises(ValueError, match=r"x must have shape \[B, F, 4\]"):
+        layer(x[..., :3])
+
+
+def test_pair_attention(fused):
+    layer = layers.PairAttention(4, attention_dim=3).to(fused.device)
+    x = torch.randn(2, 5, 4, device=fused.device)
+    assert [p.shape for p in layer.parameters()] == [(4, 3), (3,), (3,)]
+    torch.testing.assert_close(layer(x), reference.pair_attention(x, *layer.parameters()))
     with pytest.raises(ValueError, match=r"x must have shape \[B, F, 4\]"):
         layer(x[..., :3])

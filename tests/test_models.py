@@ -21,6 +21,9 @@ from model_cases import (
 from torch import nn
 
 import fastfm
+from fastfm.bench import stock
+from fastfm.bench.timing import peak_bytes
+from fastfm.bench.workloads import WORKLOADS
 from fastfm.models import FIELD_MODELS, MODELS
 
 each_model = pytest.mark.parametrize("name", MODELS)
@@ -74,7 +77,7 @@ def test_dense_inputs(fused, name, options):
     assert_same_function(model, model(ids, dense=dense), plain_logits(model, ids, dense))
 
 
-@pytest.mark.parametrize("name", ["nfm", "fifm", "deepfifm"])
+@pytest.mark.parametrize("name", ["nfm", "afm", "fifm", "deepfifm"])
 @pytest.mark.parametrize("ragged", [False, True])
 def test_gradcheck_whole(kernel, name, ragged):
     options = {"dense_dim": 2, "batch_norm": True, "activation": "tanh"} if name in WITH_MLP else {}
@@ -242,3 +245,31 @@ def test_bad_input_is_named(name):
 def test_missing_dense_input_is_named(name):
     with pytest.raises(ValueError, match="dense is missing"):
         build(name, dense_dim=2)(field_ids(2))
+
+
+def test_afm_drops_out_only_in_training():
+    model, ids = build("afm", dropout=1.0), field_ids(5)
+    linear = model.linear(ids).sum((1, 2)) + model.bias
+    torch.testing.assert_close(model(ids), linear)
+    assert_same_function(model.eval(), model(ids), plain_logits(model, ids))
+
+
+def test_afm_needs_fields_only_for_ragged_ids():
+    model = fastfm.AFM(8)
+    assert model(torch.randint(8, (2, 5))).shape == (2,)
+    with pytest.raises(ValueError, match="offsets need fields"):
+        model(torch.arange(5), None, torch.tensor([0, 2, 5]))
+
+
+@pytest.mark.parametrize(("name", "share"), [("fifm", 1 / 3), ("afm", 1 / 10)])
+def test_attention_models_take_a_fraction_of_stocks_memory(name, share):
+    workload = WORKLOADS["criteo"]
+    model = MODELS[name](workload.rows, num_fields=len(workload.field_sizes), sparse=True)
+    ids, values, _ = workload.batch(512, seed=0)
+
+    def peak(logits):
+        model.zero_grad()
+        return peak_bytes(lambda: logits().sum().backward(), ids.device)
+
+    ours = peak(lambda: model(ids, values))
+    assert 0 < ours <= share * peak(lambda: stock.logits(model, ids, values, sparse=True))

@@ -3,7 +3,6 @@
 import csv
 import importlib
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -16,7 +15,6 @@ TINY = ["--workload", "frappe:4", "--device", "cpu"]
 
 @pytest.fixture
 def peers(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parent.parent / "benchmarks")
     for module in ("torchfm", "deepctr_torch", "fbgemm_gpu", "xlearn"):
         monkeypatch.setitem(sys.modules, module, None)
     return importlib.import_module("peers")

@@ -199,7 +199,7 @@ def frappe_auc(train):
 
 @pytest.mark.parametrize(
     ("model", "auc"),
-    [("lr", 0.93), ("fm", 0.97), ("nfm", 0.978), ("ifm", 0.972)]
+    [("lr", 0.93), ("fm", 0.97), ("nfm", 0.978), ("afm", 0.963), ("ifm", 0.972)]
     + [(model, 0.975) for model in ("fifm", "deepfifm", "difm")],
 )
 def test_frappe(frappe_auc, model, auc):

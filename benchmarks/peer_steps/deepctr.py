@@ -14,7 +14,7 @@ from peer_steps.common import HIDDEN, INIT_STD, Result, Task, compare, dense_tra
 NOTE = "dense gradients (no sparse option), torch's fused Adagrad, no feature values"
 
 
-def _import_offline() -> ModuleType:
+def import_offline() -> ModuleType:
     """On import it starts a thread that asks the network for a version. That keeps the stub."""
     real = sys.modules.get("requests")
     sys.modules["requests"] = MagicMock()
@@ -28,7 +28,7 @@ def _import_offline() -> ModuleType:
 
 def _model(task: Task, name: str, hidden: tuple[int, ...]) -> nn.Module:
     """Trained by a bare loop: its own `fit` adds a data loader, metrics and the L2 term."""
-    deepctr = _import_offline()
+    deepctr = import_offline()
     # A DenseFeat would not take part in the pairs, so a numeric field is a table of one row.
     columns = [
         deepctr.inputs.SparseFeat(f"field{field}", size, task.workload.dim)

@@ -1,5 +1,6 @@
 """What gets timed: an op or a model, in one pass, on one workload."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from fastfm import ops
 from fastfm.bench import stock
 from fastfm.bench.workloads import WORKLOADS
-from fastfm.layers import FieldAttention, FieldEmbedding
+from fastfm.layers import FieldAttention, FieldEmbedding, PairAttention
 from fastfm.models import FIELD_MODELS, MODELS
 
 # Rotating them keeps the cache from being what is measured.
@@ -32,7 +33,10 @@ FIELD_OPS = {
     "gated_fm": ("BF", "BF"),
     "se_reweight": ("RF", "FR"),
     "se_fm": ("RF", "FR"),
+    "field_attention": ("KW",) * 4,
+    "pair_attention": ("KA", "A", "A"),
 }
+HEADS, ATTENTION_DIM = 2, 16  # the models' defaults
 PASSES = {
     **dict.fromkeys(FIELD_OPS, (FORWARD, DENSE)),
     "embedding": (FORWARD, DENSE, SPARSE),
@@ -86,6 +90,7 @@ class Setup:
     parameters: list[Tensor]
     tables: list[Tensor]
     work: Work
+    other_stock: Callable[..., Any] | None = None  # a second usual way to write it
 
 
 def set_up(case: Case, device: torch.device) -> Setup:
@@ -99,6 +104,7 @@ def _set_up_field_op(case: Case, device: torch.device, dtype: torch.dtype) -> Se
     workload = WORKLOADS[case.workload]
     fields = len(workload.field_sizes)
     sizes = {"B": case.batch, "F": fields, "K": workload.dim, "R": fields // 3}
+    sizes |= {"W": HEADS * workload.dim, "A": ATTENTION_DIM}
     shapes = [[sizes[axis] for axis in axes] for axes in ("BFK", *FIELD_OPS[case.subject])]
     batches = [
         tuple(
@@ -108,13 +114,21 @@ def _set_up_field_op(case: Case, device: torch.device, dtype: torch.dtype) -> Se
         for _ in range(BATCHES)
     ]
     ours, theirs = (getattr(source, case.subject) for source in (ops, stock))
+    other = None
+    multiplies = fields * sizes["R"] * sum("R" in axes for axes in FIELD_OPS[case.subject])
+    if case.subject == "field_attention":
+        ours, theirs = partial(ours, heads=HEADS), partial(theirs, heads=HEADS)
+        other = partial(theirs, sdpa=True)
+        multiplies = _multiplies(FieldAttention(workload.dim, HEADS), fields)
+    elif case.subject == "pair_attention":
+        multiplies = _multiplies(PairAttention(workload.dim, ATTENTION_DIM), fields)
     inputs = sum(tensor.nbytes for tensor in batches[0])
     one_way = inputs + ours(*batches[0]).nbytes
-    flops = 2 * case.batch * fields * sizes["R"] * sum("R" in a for a in FIELD_OPS[case.subject])
+    flops = 2 * case.batch * multiplies
     work = Work(one_way, flops=flops)
     if case.mode != FORWARD:
         work = Work(2 * one_way + inputs, flops=3 * flops)
-    return Setup(ours, lambda sparse: theirs, batches, [], [], work)
+    return Setup(ours, lambda sparse: theirs, batches, [], [], work, other)
 
 
 def _set_up_optimizer(case: Case, device: torch.device, dtype: torch.dtype) -> Setup:
@@ -144,9 +158,8 @@ def _set_up_lookup(case: Case, device: torch.device, dtype: torch.dtype) -> Setu
     multiplies = 0
     if case.subject in MODELS:
         fields = len(workload.field_sizes)
-        model = MODELS[case.subject](
-            workload.rows, workload.dim, num_fields=fields, sparse=case.sparse
-        )
+        options: dict[str, Any] = {"dim": workload.dim, "num_fields": fields}
+        model = MODELS[case.subject](workload.rows, sparse=case.sparse, **options)
         model.to(device, dtype).eval()  # without dropout
         tables: list[Tensor] = [*model.tables()]
         parameters: list[Tensor] = [*model.parameters()]
@@ -170,6 +183,8 @@ def _multiplies(module: nn.Module, fields: int) -> int:
     """In the module's own matrix products, for one sample."""
     if isinstance(module, FieldAttention):
         return fields * module.out_features * (4 * module.dim + 2 * fields)
+    if isinstance(module, PairAttention):
+        return math.comb(fields, 2) * module.w.numel()
     if isinstance(module, nn.Embedding):
         return 0
     return sum(weight.numel() for weight in module.parameters(recurse=False) if weight.ndim == 2)

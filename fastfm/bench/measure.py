@@ -80,6 +80,8 @@ def measure(
 def _functions(case: Case, setup: Setup, compile_stock: bool) -> dict[str, Step]:
     """Ours, and each way in which stock PyTorch can run the case."""
     functions = {"ours": setup.ours, "eager": setup.stock(case.sparse)}
+    if setup.other_stock is not None:
+        functions["eager other"] = setup.other_stock
     # A whole step may be faster with dense gradients, for which torch has fused optimisers.
     if case.rule and case.subject != OPTIMIZER and case.fits_dense_gradients:
         functions["eager dense"] = setup.stock(False)
@@ -114,7 +116,7 @@ def _check(case: Case, steps: dict[str, Step], batch: tuple[Tensor, ...]) -> Non
         expected = steps["ours"](*batch)
     exact = case.dtype in ("float32", "float64")
     # A ReLU that rounding tips over changes a gradient by more than rounding.
-    has_relu = case.subject in MODELS or case.subject.startswith("se_")
+    has_relu = case.subject in MODELS or "se_" in case.subject or "attention" in case.subject
     tolerance = max(1e-4 if exact else 1e-2, has_relu * (1e-2 if exact else 0.3))
     for name, step in steps.items():
         # In 16 bits, stock PyTorch is far from the reference by its own rounding.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastfm.models import DIFM, FIFM, IFM, NFM, DeepFIFM, Model
+from fastfm.models import AFM, DIFM, FIFM, IFM, NFM, DeepFIFM, Model
 from fastfm.models.base import PairModel
 from fastfm.models.gated import AttentionScores, GatedModel
 
@@ -27,6 +27,24 @@ def se_reweight(x: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
 
 def se_fm(x: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
     return bi_interaction(se_reweight(x, w1, w2)).sum(1)
+
+
+def field_attention(
+    x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, wr: Tensor, *, heads: int, sdpa: bool = False
+) -> Tensor:
+    projected = x @ torch.cat([wq, wk, wv, wr], 1)
+    q, k, v, residual = projected.unflatten(2, (4, heads, -1)).permute(2, 0, 3, 1, 4)
+    if sdpa:
+        mixed = functional.scaled_dot_product_attention(q, k, v)
+    else:
+        mixed = (q @ k.mT * q.shape[3] ** -0.5).softmax(3) @ v
+    return torch.relu(mixed + residual).transpose(1, 2).flatten(2)
+
+
+def pair_attention(x: Tensor, w: Tensor, b: Tensor, h: Tensor) -> Tensor:
+    i, j = torch.triu_indices(x.shape[1], x.shape[1], 1, device=x.device)
+    products = x[:, i] * x[:, j]
+    return (((products @ w + b).relu() @ h.unsqueeze(1)).softmax(1) * products).sum(1)
 
 
 def embedding(ids: Tensor, weight: Tensor, values: Tensor, *, sparse: bool) -> Tensor:
@@ -59,7 +77,11 @@ def logits(model: Model, ids: Tensor, values: Tensor, *, sparse: bool) -> Tensor
     first = linear_term(ids, model.linear.weight, values, sparse=sparse) + model.bias
     if not isinstance(model, PairModel):
         return first
-    pairs = bi_interaction(embedding(ids, model.embedding.weight, values, sparse=sparse))
+    e = embedding(ids, model.embedding.weight, values, sparse=sparse)
+    if isinstance(model, AFM):
+        layer = model.attention
+        return torch.add(first, model.head(pair_attention(e, layer.w, layer.b, layer.h)).squeeze(1))
+    pairs = bi_interaction(e)
     if isinstance(model, NFM) and model.head is not None:
         pairs = model.head(model.mlp(pairs))
     return first + pairs.sum(1)
@@ -88,8 +110,6 @@ def _gate(model: GatedModel, e: Tensor) -> Tensor:
 
 def _attention_scores(scores: AttentionScores, e: Tensor) -> Tensor:
     layer = scores.attention
-    projected = e @ torch.cat([layer.wq, layer.wk, layer.wv, layer.wr], 1)
-    q, k, v, residual = projected.unflatten(2, (4, layer.heads, -1)).permute(2, 0, 3, 1, 4)
-    mixed = (q @ k.mT * layer.head_dim**-0.5).softmax(3) @ v
-    result: Tensor = scores.head((mixed + residual).relu().transpose(1, 2).flatten(1))
+    attended = field_attention(e, layer.wq, layer.wk, layer.wv, layer.wr, heads=layer.heads)
+    result: Tensor = scores.head(attended.flatten(1))
     return result

@@ -17,7 +17,7 @@ from fastfm.models import FIELD_MODELS
 QUICK = {(subject, FORWARD) for subject in PASSES}
 QUICK |= {("bi_interaction", DENSE), (OPTIMIZER, ADAGRAD), ("nfm", ADAGRAD)}
 MAX_BATCH = 1 << 20
-MAX_FIELD_MODEL_BATCH = 4096
+MAX_ATTENTION_BATCH = 4096
 
 
 def select_cases(
@@ -41,8 +41,10 @@ def select_cases(
 
 
 def _default_subjects(batch: int, quick: bool) -> list[str]:
-    """The models that weigh fields would take minutes, and gigabytes on a large batch."""
-    left_out = FIELD_MODELS if quick or batch > MAX_FIELD_MODEL_BATCH else []
+    """Stock attention would take gigabytes on a large batch, and its models minutes on any."""
+    left_out = FIELD_MODELS if quick else []
+    if batch > MAX_ATTENTION_BATCH:
+        left_out = [*FIELD_MODELS, "field_attention", "pair_attention"]
     return [subject for subject in PASSES if subject not in left_out]
 
 

@@ -1,6 +1,6 @@
 """nn.Modules over the fused ops."""
 
-from fastfm.layers.attention import FieldAttention
+from fastfm.layers.attention import FieldAttention, PairAttention
 from fastfm.layers.embedding import EmbeddingBag, FieldEmbedding
 from fastfm.layers.gate import SEFM, SqueezeExcitation
 from fastfm.layers.interaction import BiInteraction
@@ -13,5 +13,6 @@ __all__ = [
     "EmbeddingBag",
     "FieldAttention",
     "FieldEmbedding",
+    "PairAttention",
     "SqueezeExcitation",
 ]

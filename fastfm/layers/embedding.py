@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from fastfm import ops
-from fastfm.layers.features import Features, FieldLayout, whole
-from fastfm.ops.checks import wrong_shape
+from fastfm.layers.features import Features, FieldLayout
+from fastfm.ops.checks import whole, wrong_shape
 from fastfm.ops.cpu import prefer_huge_pages
 
 

@@ -2,26 +2,16 @@
 
 from collections.abc import Iterable
 from itertools import accumulate
-from operator import index
 from typing import SupportsIndex
 
 import torch
 from torch import Tensor
 
-from fastfm.ops.checks import INTEGERS, check_tensor, wrong_shape
+from fastfm.ops.checks import INTEGERS, check_tensor, whole, wrong_shape
 from fastfm.tracing import is_recorded
 
 # The rows of each field, or of the whole table.
 Features = SupportsIndex | Iterable[SupportsIndex]
-
-
-def whole(name: str, number: object, least: int = 1) -> int:
-    """The number as a Python int, if it is a whole one from `least` up."""
-    if not isinstance(number, SupportsIndex):
-        raise TypeError(f"{name} must be an integer, not {number!r}")
-    if index(number) < least:
-        raise ValueError(f"{name} must be at least {least}, not {number}")
-    return index(number)
 
 
 def _running_starts(sizes: tuple[int, ...], device: torch.device) -> Tensor:

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fastfm import ops
-from fastfm.layers.features import whole
-from fastfm.ops.checks import wrong_shape
+from fastfm.ops.checks import whole, wrong_shape
 
 
 class SEWeights(nn.Module):

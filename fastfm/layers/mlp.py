@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.module import _has_any_global_hook
 
-from fastfm.layers.features import whole
-from fastfm.ops.perceptron import can_fuse, perceptron
-from fastfm.tracing import is_watched
+from fastfm.ops.checks import whole
+from fastfm.ops.perceptron import can_fuse, perceptron, suits
 
 Activation = str | Callable[[], nn.Module]
 
@@ -97,7 +96,7 @@ class MLP(nn.Module):
 
 def through_head(mlp: nn.Module, head: nn.Module, x: Tensor) -> Tensor:
     """head(mlp(x)), as one kernel where that is the same and faster."""
-    parameters = None if is_watched(x) else _relu_network(mlp, head)
+    parameters = _relu_network(mlp, head) if suits(x) else None
     if parameters is not None and can_fuse(x, parameters):
         return perceptron(x, parameters)
     out: Tensor = head(mlp(x))

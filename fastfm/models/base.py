@@ -22,6 +22,9 @@ class Model(nn.Module):
     `sparse=True` gives the tables sparse gradients.
     """
 
+    # Whether it works on one vector for each field, and so must know the field of a ragged id.
+    weighs_fields = False
+
     def __init__(
         self, features: Features, num_fields: int | None, pooling: str, sparse: bool
     ) -> None:

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from fastfm import ops
 from fastfm.layers import MLP, SEFM
-from fastfm.layers.features import Features, whole
+from fastfm.layers.features import Features
 from fastfm.layers.mlp import Activation, through_head
 from fastfm.models.base import join_dense, refuse_dense
 from fastfm.models.gated import AttentionScores, GatedModel
+from fastfm.ops.checks import whole
 
 CHANNELS = ("bit", "vector")
 

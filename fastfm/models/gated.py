@@ -13,6 +13,8 @@ from fastfm.models.base import PairModel
 class GatedModel(PairModel, ABC):
     """logit = bias + sum_i m_i w_i x_i + sum_{i<j} m_i m_j <e_i, e_j>, with a gate m [B, F]."""
 
+    weighs_fields = True
+
     def __init__(
         self, features: Features, dim: int, num_fields: int | None, pooling: str, sparse: bool
     ) -> None:

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from fastfm.layers import MLP
-from fastfm.layers.features import Features, whole
+from fastfm.layers.features import Features
 from fastfm.layers.mlp import Activation, through_head
 from fastfm.models.base import join_dense
 from fastfm.models.gated import AttentionScores, GatedModel
+from fastfm.ops.checks import whole
 
 
 class MLPGatedModel(GatedModel):

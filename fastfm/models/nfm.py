@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from fastfm.layers import MLP
-from fastfm.layers.features import Features, whole
+from fastfm.layers.features import Features
 from fastfm.layers.mlp import Activation, BatchNorm, dropout_stage, stages, through_head
 from fastfm.models.base import PairModel, join_dense
+from fastfm.ops.checks import whole
 
 
 class NFM(PairModel):

@@ -1,10 +1,17 @@
 """What all ops ask of their arguments. Each error names the argument."""
 
+from collections.abc import Sequence
+from operator import index
+from typing import Any, SupportsIndex
+
 import torch
 from torch import Tensor
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 INTEGERS = (torch.int64, torch.int32)
+
+# An op's tensors, or their gradients. None stands for one that is absent, or not wanted.
+Tensors = Sequence[Any]
 
 
 def check_tensor(
@@ -30,6 +37,15 @@ def check_fields(x: Tensor) -> None:
         raise wrong_shape("x", x, "[B, F, K] with K >= 1")
 
 
+def whole(name: str, number: object, least: int = 1) -> int:
+    """The number as a Python int, if it is a whole one from `least` up."""
+    if not isinstance(number, int) and not isinstance(number, SupportsIndex):  # the slow check last
+        raise TypeError(f"{name} must be an integer, not {number!r}")
+    if index(number) < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return index(number)
+
+
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which kernels sum elements of `dtype`."""
     return dtype if dtype is torch.float64 else torch.float32
@@ -42,3 +58,9 @@ def contiguous_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def with_dense_rows(tensor: Tensor) -> Tensor:
     """The tensor, copied only if the elements along its last axis are not adjacent."""
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def laid_out_for_cpp(x: Tensor, *small: Tensor | None) -> list[Any]:
+    """x with dense rows, and the other tensors contiguous in the dtype of its sums."""
+    wide = sum_dtype(x.dtype)
+    return [with_dense_rows(x), *(None if t is None else contiguous_as(t, wide) for t in small)]

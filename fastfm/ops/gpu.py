@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from fastfm.ops.checks import Tensors, contiguous_as
+
 WARP = 32
 MAX_COLUMNS = 128
 MAX_UNROLL = 16
@@ -18,6 +20,23 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments
     with torch.cuda.device(device if device.type == "cuda" else -1):
         # Both passes must round each term alike, or it would not drop out of its total.
         kernel[grid](**arguments, enable_fp_fusion=False, sanitize_overflow=False)
+
+
+def processors(device: torch.device) -> int:
+    if device.type != "cuda":  # the interpreter
+        return 1
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def laid_out(tensors: Tensors) -> Tensors:
+    """Contiguous, and all in float64 if the first is.
+
+    Triton cannot compile a float64 tl.dot of numbers that were loaded in fewer bits.
+    """
+    wide = tensors[0].dtype is torch.float64
+    return [
+        t if t is None else contiguous_as(t, torch.float64 if wide else t.dtype) for t in tensors
+    ]
 
 
 def sum_type(dtype: torch.dtype) -> Any:

@@ -19,13 +19,21 @@ MAX_WEIGHTS = 1 << 16
 Parameters = Sequence[Any]
 
 
+def suits(x: Tensor) -> bool:
+    """Whether the kernel can take this input, in this mode."""
+    if (
+        is_watched(x)
+        or not x.is_cpu
+        or x.ndim != 2
+        or x.dtype not in (torch.float32, torch.float64)
+    ):
+        return False
+    return choose_backend(x) == "cpp" and not torch.is_autocast_enabled("cpu")
+
+
 def can_fuse(x: Tensor, parameters: Parameters) -> bool:
-    """Anything else, bad shapes too, is for torch's own layers."""
+    """For an x that suits. Anything else, bad shapes too, is for torch's own layers."""
     dtype = x.dtype
-    if is_watched(x) or not x.is_cpu or x.ndim != 2 or dtype not in (torch.float32, torch.float64):
-        return False
-    if choose_backend(x) != "cpp" or torch.is_autocast_enabled("cpu"):
-        return False
     inputs, weights = x.shape[1], 0
     for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
         shape = weight.shape

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from fastfm.ops.checks import Tensors
 from fastfm.tracing import is_watched
 
 _library = torch.library.Library("fastfm", "DEF")
@@ -29,6 +30,25 @@ def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> 
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fastfm::{name}", fake, lib=_library)
     return getattr(torch.ops.fastfm, name).default
+
+
+def any_tracked(tensors: Tensors) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def empty_gradients(*arguments: Any) -> tuple[torch.Tensor | None, ...]:
+    """The arguments start with tensors, and the last one says which of them want a gradient."""
+    return tuple(
+        tensor.new_empty(*tensor.shape) if is_wanted else None
+        for tensor, is_wanted in zip(arguments, arguments[-1], strict=False)
+    )
+
+
+def in_dtypes_of(tensors: Tensors, gradients: Tensors) -> tuple[torch.Tensor | None, ...]:
+    return tuple(
+        gradient if gradient is None or gradient.dtype is x.dtype else gradient.to(x.dtype)
+        for gradient, x in zip(gradients, tensors, strict=True)
+    )
 
 
 def refuse_second_derivative() -> None:

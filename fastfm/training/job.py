@@ -10,7 +10,6 @@ from fastfm.data.fields import FieldOrder
 from fastfm.data.samples import Samples
 from fastfm.data.synthetic import synthetic_clicks
 from fastfm.data.vocabulary import Vocabulary
-from fastfm.models.gated import GatedModel
 from fastfm.training.loop import evaluate, fit
 from fastfm.training.recipes import Recipe
 from fastfm.training.tasks import Metrics, choose_task
@@ -52,7 +51,7 @@ def train_and_test(
         for part, samples in parts.items()
     }
     num_fields = None
-    if issubclass(recipe.model, GatedModel):
+    if recipe.model.weighs_fields:
         fields = FieldOrder(parts["training"], vocabulary)
         num_fields = fields.count
         parts = {part: fields.arrange(samples, part) for part, samples in parts.items()}

@@ -14,12 +14,11 @@ from tqdm import tqdm
 from fastfm import optim
 from fastfm.data.samples import Samples
 from fastfm.models import Model
-from fastfm.models.gated import GatedModel
 from fastfm.training.step import TrainStep
 from fastfm.training.tasks import Metrics, Task, format_metrics
 
 EVALUATION_BATCH = 16384
-# Attention holds a score for each pair of fields in a batch.
+# Past the limits of its Triton kernels, attention holds a score for each pair of fields in a batch.
 MAX_FIELD_PAIRS = 1 << 25
 # Smaller gains still count for the best epoch, but do not keep training going.
 MIN_GAIN = 1e-4
@@ -108,9 +107,8 @@ def evaluate(model: Model, task: Task, samples: Samples) -> Metrics:
 
 def _fitting(model: Model, batch_size: int) -> int:
     """The batch size, or a smaller one if the model has very many fields."""
-    if isinstance(model, GatedModel):
-        return max(1, min(batch_size, MAX_FIELD_PAIRS // model.num_fields**2))
-    return batch_size
+    fields = model.linear.layout.num_fields or 1
+    return max(1, min(batch_size, MAX_FIELD_PAIRS // fields**2))
 
 
 def _optimizer(model: Model, settings: Settings) -> torch.optim.Optimizer:

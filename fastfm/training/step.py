@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
-from fastfm.layers.features import whole
-from fastfm.ops.checks import FLOATS, check_tensor, wrong_shape
+from fastfm.ops.checks import FLOATS, check_tensor, whole, wrong_shape
 from fastfm.optim.base import RowOptimizer, parameters_of
 from fastfm.training.graphs import GraphCache
 

@@ -20,7 +20,7 @@ from op_cases import CASES, DTYPES, leaves, random_case
 from triton.backends.compiler import GPUTarget
 
 from fastfm import optim
-from fastfm.ops import gate, interaction, lookup
+from fastfm.ops import attention, gate, interaction, lookup
 
 
 def main(architecture, draws):
@@ -46,7 +46,7 @@ def main(architecture, draws):
         return launch
 
     triton.JITFunction.__getitem__ = compile_only
-    for op in gate, interaction, lookup, optim.gradients:
+    for op in attention, gate, interaction, lookup, optim.gradients:
         op.choose_backend = lambda tensor, past_limit=None: "reference" if past_limit else "triton"
 
     def run(case, shape, dtype):

@@ -163,15 +163,3 @@ def test_past_the_triton_limit(case, fields):
         case(arguments)
     on_gpu = type("OnGpu", (), {"is_cpu": False, "is_cuda": True})
     assert (choose_backend(on_gpu), choose_backend(on_gpu, "limit")) == ("triton", "reference")
-
-
-@pytest.mark.parametrize("residual", [False, True])
-@pytest.mark.parametrize("scale", [None, 1.0])
-def test_field_attention_against_torchs(residual, scale):
-    x, weights = torch.randn(3, 5, 4), torch.randn(4 if residual else 3, 4, 6)
-    heads = [
-        torch.nn.functional.scaled_dot_product_attention(*(x @ w for w in head), scale=scale)
-        for head in weights[:3].chunk(2, dim=2)
-    ]
-    want = torch.relu(torch.cat(heads, 2) + (x @ weights[3] if residual else 0))
-    torch.testing.assert_close(reference.field_attention(x, *weights, heads=2, scale=scale), want)

@@ -18,7 +18,6 @@ from op_cases import (
 )
 
 from fastfm import reference
-from fastfm.ops.gate.inputs import TRITON_MAX_EXCITED
 
 
 def supports(case, dtype):
@@ -51,8 +50,8 @@ def test_dtypes(kernel, case, dtype):
     ids=str,
 )
 def test_shapes(kernel, case, shape):
-    if kernel.backend == "triton" and case.op.startswith("se_"):
-        shape = shape[0], min(shape[1], TRITON_MAX_EXCITED), shape[2]
+    if kernel.backend == "triton":
+        shape = case.within_triton_limits(shape)
     assert_matches_reference(case, case.arguments(shape, device=kernel.device))
 
 

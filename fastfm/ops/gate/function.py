@@ -2,11 +2,17 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fastfm.ops.gate.inputs import GateInputs
-from fastfm.ops.registry import differentiable, kernel_loader, register
+from fastfm.ops.registry import (
+    any_tracked,
+    differentiable,
+    empty_gradients,
+    in_dtypes_of,
+    kernel_loader,
+    register,
+)
 from fastfm.tracing import is_watched
 
 # The result, and the gate if it was asked for.
@@ -33,13 +39,6 @@ def _forward(*arguments: Any) -> Outputs:
     return outputs
 
 
-def _empty_gradients(*arguments: Any) -> tuple[Tensor | None, ...]:
-    return tuple(
-        tensor.new_empty(tensor.shape) if is_wanted else None
-        for tensor, is_wanted in zip(arguments[:6], arguments[-1], strict=True)
-    )
-
-
 def _backward(*arguments: Any) -> tuple[Tensor | None, ...]:
     backend, grad_out, grad_gate, wanted = arguments[7:]
     if grad_gate is not None:
@@ -47,10 +46,7 @@ def _backward(*arguments: Any) -> tuple[Tensor | None, ...]:
     gradients = _kernels(backend).backward(
         GateInputs._make(arguments[:7]), grad_out.contiguous(), grad_gate, wanted
     )
-    return tuple(
-        gradient if gradient is None or gradient.dtype is x.dtype else gradient.to(x.dtype)
-        for gradient, x in zip(gradients, arguments[:6], strict=True)
-    )
+    return in_dtypes_of(arguments[:6], gradients)
 
 
 _forward_op = register(
@@ -60,7 +56,7 @@ _backward_op = register(
     f"_gate_backward({_INPUTS}, Tensor grad_out, Tensor? grad_gate, bool[6] wanted) "
     "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     _backward,
-    _empty_gradients,
+    empty_gradients,
 )
 
 
@@ -92,6 +88,6 @@ def fused_gate(
     tensors: tuple[Tensor | None, ...], pooled: bool, return_gate: bool, backend: str
 ) -> Outputs:
     """`tensors` are those of GateInputs."""
-    tracked = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    tracked = any_tracked(tensors)
     outputs: Outputs = _call(tensors[0], tracked, *tensors, pooled, backend, return_gate)
     return outputs

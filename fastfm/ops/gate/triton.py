@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fastfm.ops import gpu
-from fastfm.ops.checks import contiguous_as, sum_dtype
+from fastfm.ops.checks import sum_dtype
 from fastfm.ops.gate.inputs import GateInputs, Gradients
 from fastfm.ops.gate.triton_kernels import STRIP, gate_backward_kernel, gate_forward_kernel
 
@@ -26,13 +25,8 @@ def _arguments(inputs: GateInputs, bytes_per_thread: int) -> dict[str, Any]:
     elements = WARPS * gpu.WARP * bytes_per_thread // sum_dtype(x.dtype).itemsize
     height = gpu.next_power_of_2(max(fields, least))
     columns = min(gpu.next_power_of_2(dim), elements // (height * least), gpu.MAX_COLUMNS)
-    # Triton cannot compile a float64 tl.dot of numbers that were loaded in fewer bits.
-    tensors = [
-        None if t is None else contiguous_as(t, x.dtype if x.dtype is torch.float64 else t.dtype)
-        for t in inputs[:6]
-    ]
     return {
-        **dict(zip(GateInputs._fields[:6], tensors, strict=True)),
+        **dict(zip(GateInputs._fields[:6], gpu.laid_out(inputs[:6]), strict=True)),
         "batch": batch,
         "POOLED": inputs.pooled,
         "FIELDS": fields,
@@ -62,7 +56,7 @@ def backward(
     wide = sum_dtype(x.dtype)
     programs = gpu.cdiv(arguments["batch"], arguments["SAMPLES"])
     if inputs.w1 is not None:
-        programs = min(programs, PROGRAMS_PER_PROCESSOR * _processors(x.device))
+        programs = min(programs, PROGRAMS_PER_PROCESSOR * gpu.processors(x.device))
 
     def allocate(place: int, tensor: Any) -> Tensor:
         if place in WEIGHTS:
@@ -80,9 +74,3 @@ def backward(
         **{f"grad_{name}": g for name, g in zip(GateInputs._fields[:6], gradients, strict=True)},
     )
     return [g.sum(0) if g is not None and i in WEIGHTS else g for i, g in enumerate(gradients)]
-
-
-def _processors(device: torch.device) -> int:
-    if device.type != "cuda":  # the interpreter
-        return 1
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
