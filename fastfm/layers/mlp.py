@@ -94,21 +94,21 @@ class MLP(nn.Module):
         return x
 
 
-def through_head(mlp: nn.Module, head: nn.Module, x: Tensor) -> Tensor:
-    """head(mlp(x)), as one kernel where that is the same and faster."""
+def through_head(mlp: nn.Module | None, head: nn.Module, x: Tensor) -> Tensor:
+    """head(mlp(x)), or head(x) without an MLP, as one kernel where that is the same and faster."""
     parameters = _relu_network(mlp, head) if suits(x) else None
     if parameters is not None and can_fuse(x, parameters):
         return perceptron(x, parameters)
-    out: Tensor = head(mlp(x))
+    out: Tensor = head(x if mlp is None else mlp(x))
     return out
 
 
 def _relu_network(mlp: Any, head: nn.Module) -> list[Any] | None:
     """Each layer's weight and bias, if nothing but ReLUs stands between them."""
-    if not _is_plain(mlp, MLP) or _has_any_global_hook():
+    if not (mlp is None or _is_plain(mlp, MLP)) or _has_any_global_hook():
         return None
     linears = []
-    for layer in mlp._modules["layers"]._modules.values():
+    for layer in () if mlp is None else mlp._modules["layers"]._modules.values():
         if not _is_plain(layer, nn.Sequential):
             return None
         acting = [m for m in layer._modules.values() if m.training or not _is_plain(m, nn.Dropout)]

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from fastfm import ops
 from fastfm.layers import FieldAttention
 from fastfm.layers.features import Features
+from fastfm.layers.mlp import through_head
 from fastfm.models.base import PairModel
 
 
@@ -67,5 +68,4 @@ class AttentionScores(nn.Module):
         self.head = nn.Linear(num_fields * self.attention.out_features, num_fields, bias=False)
 
     def forward(self, e: Tensor) -> Tensor:
-        scores: Tensor = self.head(self.attention(e).flatten(1))
-        return scores
+        return through_head(None, self.head, self.attention(e).flatten(1))

@@ -23,7 +23,7 @@ _kernels = kernel_loader("fastfm.ops.attention")
 
 
 def _define(op: str, inputs: str, empty_result: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Returns call(tensors, *options, backend). `inputs` is the schema's tensors, then its options."""
+    """Returns call(tensors, *options, backend). `inputs` declares the tensors and the options."""
     count = inputs.count("Tensor")
 
     def forward(*arguments: Any) -> Tensor:

@@ -18,7 +18,6 @@ from fastfm.ops.checks import Tensors, sum_dtype
 
 LEAST = 16  # the shortest side of a tensor core's product
 WARPS_PER_PROCESSOR = 8
-OVERRIDE: dict[str, Any] = {}
 
 
 def _side(size: int) -> int:
@@ -62,21 +61,17 @@ def _field_arguments(tensors: Tensors, heads: int, scale: float) -> dict[str, An
     # One warp needs no barriers, and can hold a sample if it is narrow.
     warps = 1 if width == LEAST else 4
     samples = warps if height * width <= 1024 else 1
-    return (
-        arguments
-        | {
-            "scale": scale,
-            "HEADS": heads,
-            "HEAD_DIM": head_dim,
-            "SAMPLES": samples,
-            "STRIP": height if samples < warps and height == 2 * LEAST else LEAST,
-            "HEIGHT": height,
-            "HEAD_COLUMNS": _side(head_dim),
-            "RELOAD": samples * height * width >= 4096,
-            "num_warps": warps,
-        }
-        | OVERRIDE
-    )
+    return arguments | {
+        "scale": scale,
+        "HEADS": heads,
+        "HEAD_DIM": head_dim,
+        "SAMPLES": samples,
+        "STRIP": height if samples < warps and height == 2 * LEAST else LEAST,
+        "HEIGHT": height,
+        "HEAD_COLUMNS": _side(head_dim),
+        "RELOAD": samples * height * width >= 4096,
+        "num_warps": warps,
+    }
 
 
 def field_attention_forward(tensors: Tensors, heads: int, scale: float, out: Tensor) -> None:
@@ -105,19 +100,15 @@ def _pair_arguments(tensors: Tensors) -> dict[str, Any]:
     fields, units = max(1, arguments["FIELDS"]), tensors[1].shape[1]
     # The tile that leaves the fewest rows empty. Rows are shared among warps 16 at a time.
     rows = max((64, 128), key=lambda rows: rows // fields / rows)
-    return (
-        arguments
-        | {
-            "FIELDS": fields,
-            "batch": arguments["batch"] if arguments["FIELDS"] else 0,
-            "UNITS": units,
-            "SAMPLES": rows // fields,
-            "ROWS": rows,
-            "UNIT_COLUMNS": _side(units),
-            "num_warps": rows // LEAST,
-        }
-        | OVERRIDE
-    )
+    return arguments | {
+        "FIELDS": fields,
+        "batch": arguments["batch"] if arguments["FIELDS"] else 0,
+        "UNITS": units,
+        "SAMPLES": rows // fields,
+        "ROWS": rows,
+        "UNIT_COLUMNS": _side(units),
+        "num_warps": rows // LEAST,
+    }
 
 
 def pair_attention_forward(tensors: Tensors, out: Tensor) -> None:

@@ -23,7 +23,7 @@ def field_rows(
     FIELDS: tl.constexpr,
     SAMPLES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """ROWS fields from `start`, of each sample in a block: their rows in [B * F], and which exist."""
+    """The rows in [B * F] of ROWS fields of each of a block's samples, and which exist."""
     place = tl.arange(0, SAMPLES * ROWS)[:, None]
     sample, field = tl.cast(block, tl.int64) * SAMPLES + place // ROWS, start + place % ROWS
     return sample * FIELDS + field, (sample < batch) & (field < FIELDS)
