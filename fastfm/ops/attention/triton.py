@@ -1,7 +1,8 @@
 """Launches the attention ops' Triton kernels.
 
 Tiles are chosen by the shape of a sample alone, so that a new B compiles nothing. In a backward
-each program sums its own share of the weights' gradients, so the bits repeat.
+each program sums its own share of the weights' gradients, so the bits repeat. It computes
+every gradient, wanted or not: without some, the compiler may ask for too much shared memory.
 """
 
 from collections.abc import Sequence
@@ -17,23 +18,26 @@ from fastfm.ops.attention import triton_pair_kernels as pair
 from fastfm.ops.checks import Tensors, sum_dtype
 
 LEAST = 16  # the shortest side of a tensor core's product
-WARPS_PER_PROCESSOR = 8
+WARPS_PER_PROCESSOR = 8  # as many as fit, if each thread takes all 255 registers
+MAX_TF32_WIDTH = 32  # Wider tiles would pass the 99 KB of shared memory that a consumer GPU has.
 
 
 def _side(size: int) -> int:
     return gpu.next_power_of_2(max(size, LEAST))
 
 
-def _precision(dtype: torch.dtype) -> str:
+def _precision(dtype: torch.dtype, width: int) -> str:
     """Tensor cores reach float32's accuracy in six bfloat16 products, and 16 bits in three."""
     if dtype is torch.float64 or triton.knobs.runtime.interpret:
         return "ieee"
     if dtype is not torch.float32:
         return "bf16x3"
-    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "bf16x6"
+    allowed = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if allowed and width <= MAX_TF32_WIDTH else "bf16x6"
 
 
-def _arguments(names: str, tensors: Tensors) -> dict[str, Any]:
+def _arguments(names: str, tensors: Tensors, width: int) -> dict[str, Any]:
+    """`width` is the op's own size, D or A."""
     x = tensors[0]
     batch, fields, dim = x.shape
     return {
@@ -43,7 +47,7 @@ def _arguments(names: str, tensors: Tensors) -> dict[str, Any]:
         "DIM": dim,
         "COLUMNS": _side(dim),
         "SUM": gpu.sum_type(x.dtype),
-        "PRECISION": _precision(x.dtype),
+        "PRECISION": _precision(x.dtype, max(dim, width)),
         "num_stages": 1,
     }
 
@@ -55,9 +59,9 @@ def _programs(arguments: dict[str, Any], rounds: int = 1) -> int:
 
 
 def _field_arguments(tensors: Tensors, heads: int, scale: float) -> dict[str, Any]:
-    arguments = _arguments("x wq wk wv wr", tensors)
-    fields, head_dim = arguments["FIELDS"], tensors[1].shape[1] // heads
-    height, width = _side(fields), max(arguments["COLUMNS"], _side(head_dim))
+    head_dim = tensors[1].shape[1] // heads
+    arguments = _arguments("x wq wk wv wr", tensors, head_dim)
+    height, width = _side(arguments["FIELDS"]), max(arguments["COLUMNS"], _side(head_dim))
     # One warp needs no barriers, and can hold a sample if it is narrow.
     warps = 1 if width == LEAST else 4
     samples = warps if height * width <= 1024 else 1
@@ -83,21 +87,17 @@ def field_attention_forward(tensors: Tensors, heads: int, scale: float, out: Ten
 def field_attention_backward(
     tensors: Tensors, heads: int, scale: float, grad_out: Tensor, wanted: Sequence[bool]
 ) -> Tensors:
-    x, wq, *_, wr = tensors
-    arguments, wide = _field_arguments(tensors, heads, scale), sum_dtype(x.dtype)
-    programs = _programs(arguments)
-    grad_x = x.new_zeros(x.shape, dtype=wide) if wanted[0] else None
-    shares = None
-    if any(wanted[1:]):
-        shares = x.new_empty(programs, 3 if wr is None else 4, *wq.shape, dtype=wide)
-    outputs = {"grad_out": grad_out, "grad_x": grad_x, "shares": shares}
-    gpu.launch(field.field_attention_backward_kernel, (programs,), x.device, **arguments, **outputs)
-    return grad_x, *_weight_gradients(shares, range(4), wanted[1:])
+    _, wq, _, _, wr = tensors
+    arguments = _field_arguments(tensors, heads, scale)
+    share = 3 if wr is None else 4, *wq.shape
+    grad_x, shares = _backward(field.field_attention_backward_kernel, arguments, grad_out, share)
+    return _wanted_gradients(grad_x, shares, range(4), wanted)
 
 
 def _pair_arguments(tensors: Tensors) -> dict[str, Any]:
-    arguments = _arguments("x w b h", tensors)
-    fields, units = max(1, arguments["FIELDS"]), tensors[1].shape[1]
+    units = tensors[1].shape[1]
+    arguments = _arguments("x w b h", tensors, units)
+    fields = max(1, arguments["FIELDS"])
     # The tile that leaves the fewest rows empty. Rows are shared among warps 16 at a time.
     rows = max((64, 128), key=lambda rows: rows // fields / rows)
     return arguments | {
@@ -120,27 +120,33 @@ def pair_attention_forward(tensors: Tensors, out: Tensor) -> None:
 
 
 def pair_attention_backward(tensors: Tensors, grad_out: Tensor, wanted: Sequence[bool]) -> Tensors:
-    x, (dim, units) = tensors[0], tensors[1].shape
+    dim, units = tensors[1].shape
     arguments = _pair_arguments(tensors)
-    programs = _programs(arguments, rounds=2)
-    grad_x = x.new_zeros(x.shape, dtype=sum_dtype(x.dtype)) if wanted[0] else None
-    shares = None
-    if any(wanted[1:]):
-        shares = x.new_empty(programs, dim + 2, units, dtype=sum_dtype(x.dtype))
-    outputs = {"grad_out": grad_out, "grad_x": grad_x, "shares": shares}
-    weights = arguments["COLUMNS"] * arguments["UNIT_COLUMNS"]
+    size = arguments["COLUMNS"] * arguments["UNIT_COLUMNS"] * sum_dtype(grad_out.dtype).itemsize
     # Warps cannot share a product as small as w's gradient, so each sums that of its own rows.
-    arguments["GROUPS"] = arguments["num_warps"] if weights <= 1024 else 1
-    arguments["RELOAD"] = weights >= 1024
-    gpu.launch(pair.pair_attention_backward_kernel, (programs,), x.device, **arguments, **outputs)
-    return grad_x, *_weight_gradients(shares, [slice(dim), dim, dim + 1], wanted[1:])
+    groups = arguments["num_warps"] if size <= 4096 and grad_out.itemsize < 8 else 1
+    arguments |= {"GROUPS": groups, "RELOAD": size >= 4096}
+    kernel = pair.pair_attention_backward_kernel
+    grad_x, shares = _backward(kernel, arguments, grad_out, (dim + 2, units))
+    return _wanted_gradients(grad_x, shares, [slice(dim), dim, dim + 1], wanted)
 
 
-def _weight_gradients(
-    shares: Any, parts: Sequence[int | slice], wanted: Sequence[bool]
-) -> list[Tensor | None]:
-    """Each is summed apart, since a registered op's results must not share memory."""
-    return [
-        shares[:, part].sum(0) if is_wanted else None
-        for part, is_wanted in zip(parts, wanted, strict=True)
-    ]
+def _backward(
+    kernel: Any, arguments: dict[str, Any], grad_out: Tensor, share: tuple[int, ...]
+) -> tuple[Tensor, Tensor]:
+    """The gradient of x, and each program's share of the others, in the dtype of their sums."""
+    x, programs = arguments["x"], _programs(arguments)
+    grad_x = x.new_zeros(x.shape, dtype=sum_dtype(x.dtype))
+    shares = grad_x.new_empty(programs, *share)
+    outputs = {"grad_out": grad_out, "grad_x": grad_x, "shares": shares}
+    gpu.launch(kernel, (programs,), x.device, **arguments, **outputs)
+    return grad_x, shares
+
+
+def _wanted_gradients(
+    grad_x: Tensor, shares: Tensor, parts: Sequence[int | slice], wanted: Sequence[bool]
+) -> Tensors:
+    """Each weight's part is summed apart, since an op's results must not share memory."""
+    weights = zip(parts, wanted[1:], strict=True)
+    sums = (shares[:, part].sum(0) if is_wanted else None for part, is_wanted in weights)
+    return grad_x if wanted[0] else None, *sums

@@ -112,8 +112,8 @@ def field_attention_backward_kernel(
     wv: tl.tensor,
     wr: tl.tensor | None,
     grad_out: tl.tensor,
-    grad_x: tl.tensor | None,
-    shares: tl.tensor | None,
+    grad_x: tl.tensor,
+    shares: tl.tensor,
     batch: tl.tensor,
     scale: tl.float64,
     FIELDS: tl.constexpr,
@@ -167,31 +167,25 @@ def field_attention_backward_kernel(
                 mean = tl.sum(weights * grad_weights, 1, keep_dims=True)
                 grad_scores = weights * (grad_weights - mean)
                 grad_queries = dot_each(grad_scores, keys, "a b", SAMPLES, PRECISION)
-                if shares is not None:
-                    by_query += dot(own.T, grad_queries, PRECISION)
-                    by_value += dot(mixed.T, grad, PRECISION)
-                    if wr is not None:
-                        by_residual += dot(own.T, grad, PRECISION)
-                if grad_x is not None:
-                    grad_keys += dot_each(grad_scores, queries, "a^T b", SAMPLES, PRECISION)
-                    grad_keys += dot_each(weights, grad_mixed, "a^T b", SAMPLES, PRECISION)
-                    grad_own = dot(grad_queries, to_query.T, PRECISION)
-                    if to_residual is not None:
-                        grad_own += dot(grad, to_residual.T, PRECISION)
-                    add_in_order(grad_x, in_own, grad_own)
-            if grad_x is not None:
-                add_in_order(grad_x, in_keys, grad_keys)
+                by_query += dot(own.T, grad_queries, PRECISION)
+                by_value += dot(mixed.T, grad, PRECISION)
+                if wr is not None:
+                    by_residual += dot(own.T, grad, PRECISION)
+                grad_keys += dot_each(grad_scores, queries, "a^T b", SAMPLES, PRECISION)
+                grad_keys += dot_each(weights, grad_mixed, "a^T b", SAMPLES, PRECISION)
+                grad_own = dot(grad_queries, to_query.T, PRECISION)
+                if to_residual is not None:
+                    grad_own += dot(grad, to_residual.T, PRECISION)
+                add_in_order(grad_x, in_own, grad_own)
+            add_in_order(grad_x, in_keys, grad_keys)
 
-        if shares is not None:
-            SIZE: tl.constexpr = DIM * WIDTH
-            program = tl.program_id(0).to(tl.int64)
-            share = shares + program * (3 if wr is None else 4) * SIZE + first + in_weight[0]
-            by_query *= factor
-            tl.store(
-                share, dot(by_query, load(wk + first, in_weight, SUM), PRECISION), in_weight[1]
-            )
-            by_key = dot(by_query.T, load(wq + first, in_weight, SUM), PRECISION)
-            tl.store(share + SIZE, by_key, in_weight[1])
-            tl.store(share + 2 * SIZE, by_value, in_weight[1])
-            if wr is not None:
-                tl.store(share + 3 * SIZE, by_residual, in_weight[1])
+        SIZE: tl.constexpr = DIM * WIDTH
+        program = tl.program_id(0).to(tl.int64)
+        share = shares + program * (3 if wr is None else 4) * SIZE + first + in_weight[0]
+        by_query *= factor
+        tl.store(share, dot(by_query, load(wk + first, in_weight, SUM), PRECISION), in_weight[1])
+        by_key = dot(by_query.T, load(wq + first, in_weight, SUM), PRECISION)
+        tl.store(share + SIZE, by_key, in_weight[1])
+        tl.store(share + 2 * SIZE, by_value, in_weight[1])
+        if wr is not None:
+            tl.store(share + 3 * SIZE, by_residual, in_weight[1])

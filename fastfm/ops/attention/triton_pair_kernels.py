@@ -3,6 +3,8 @@
 A program takes SAMPLES samples at a time, with a row for each field and no gap between samples.
 Each step pairs every field with the one at some distance after it, around a circle, so F / 2 steps
 meet every pair. Each row keeps a running softmax of its own, and a sample's rows join at the end.
+
+With RELOAD, each step of the backward loads w again, rather than keep it in shared memory.
 """
 
 import triton
@@ -166,8 +168,8 @@ def pair_attention_backward_kernel(
     b: tl.tensor,
     h: tl.tensor,
     grad_out: tl.tensor,
-    grad_x: tl.tensor | None,
-    shares: tl.tensor | None,
+    grad_x: tl.tensor,
+    shares: tl.tensor,
     batch: tl.tensor,
     FIELDS: tl.constexpr,
     DIM: tl.constexpr,
@@ -209,21 +211,17 @@ def pair_attention_backward_kernel(
             weight = below(scores, top) * share
             grad_scores = weight * (tl.sum(product * upstream, 1, keep_dims=True) - mean)
             grad_hidden = tl.where(hidden <= 0, 0.0, grad_scores * scorer[2])
-            if shares is not None:
-                by_w += dot_each(product, grad_hidden, "a^T b", GROUPS, PRECISION)
-                by_b += grad_hidden
-                by_h += grad_scores * hidden
-            if grad_x is not None:
-                grad_product = weight * upstream + dot(grad_hidden, scorer[0].T, PRECISION)
-                grad_own += grad_product * partner
-                add_in_order(grad_x, partners(in_own, distance, FIELDS, DIM), grad_product * own)
-        if grad_x is not None:
-            add_in_order(grad_x, in_own, grad_own)
+            by_w += dot_each(product, grad_hidden, "a^T b", GROUPS, PRECISION)
+            by_b += grad_hidden
+            by_h += grad_scores * hidden
+            grad_product = weight * upstream + dot(grad_hidden, scorer[0].T, PRECISION)
+            grad_own += grad_product * partner
+            add_in_order(grad_x, partners(in_own, distance, FIELDS, DIM), grad_product * own)
+        add_in_order(grad_x, in_own, grad_own)
 
-    if shares is not None:
-        target = shares + tl.program_id(0).to(tl.int64) * (DIM + 2) * UNITS
-        k, unit = tl.arange(0, COLUMNS)[:, None], tl.arange(0, UNIT_COLUMNS)
-        at, mask = in_tensor(k, k < DIM, UNITS, UNITS, UNIT_COLUMNS)
-        tl.store(target + at, tl.sum(by_w.reshape(GROUPS, COLUMNS, UNIT_COLUMNS), 0), mask)
-        tl.store(target + DIM * UNITS + unit, tl.sum(by_b, 0), unit < UNITS)
-        tl.store(target + (DIM + 1) * UNITS + unit, tl.sum(by_h, 0), unit < UNITS)
+    target = shares + tl.program_id(0).to(tl.int64) * (DIM + 2) * UNITS
+    k, unit = tl.arange(0, COLUMNS)[:, None], tl.arange(0, UNIT_COLUMNS)
+    at, mask = in_tensor(k, k < DIM, UNITS, UNITS, UNIT_COLUMNS)
+    tl.store(target + at, tl.sum(by_w.reshape(GROUPS, COLUMNS, UNIT_COLUMNS), 0), mask)
+    tl.store(target + DIM * UNITS + unit, tl.sum(by_b, 0), unit < UNITS)
+    tl.store(target + (DIM + 1) * UNITS + unit, tl.sum(by_h, 0), unit < UNITS)
