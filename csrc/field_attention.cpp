@@ -194,7 +194,7 @@ class Backward : Forward<A> {
 
  private:
   void attend_backward(int64_t s) {
-    close_where_shut(upstream_.at());
+    through_relu(upstream_.at());
     this->dot_pairs(this->part(kValue, s), upstream_.all(), grad_scores_);
     softmax_columns_backward(whole_vectors(scores_.all()), grad_scores_.row(0));
     // In the parts' order, since the last vector of each may run into the next.
@@ -204,11 +204,11 @@ class Backward : Forward<A> {
     multiply(grad_scores_.all().transposed(), whole_vectors(this->part(kKey, s)), grad(kQuery));
     multiply<A>(grad_scores_.all(), whole_vectors(this->part(kQuery, s)), grad(kKey));
     multiply<A>(scores_.all(), whole_vectors(upstream_.all()), grad(kValue));
-    if (attention_.weights[kResidual]) close_where_shut(grad(kResidual));
+    if (attention_.weights[kResidual]) through_relu(grad(kResidual));
   }
 
   // The upstream gradient, less what the ReLU stops.
-  void close_where_shut(Target<A> out) {
+  void through_relu(Target<A> out) {
     for_each_tile<A>(
         padded<A>(head_dim_), [out, upstream = upstream_.all(), result = result_.all()](auto tile) {
           for (int64_t r = 0; r < result.rows; ++r) {

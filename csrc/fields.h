@@ -14,17 +14,15 @@ struct Fields {
   int64_t batch, count, dim;
   int64_t sample_stride, field_stride;
 
-  // How many samples a thread takes at a time.
-  int64_t per_task() const {
-    constexpr int64_t kMinTaskElements = 1 << 15;
-    return grain_for(batch, ceil_div(kMinTaskElements, std::max<int64_t>(1, count * dim)));
-  }
+  // How many samples a thread takes at a time, in a kernel that is bound by memory.
+  int64_t per_task() const { return grain(1 << 15, count * dim); }
 
-  // The same, for a kernel that is bound by this many multiply-adds a sample.
-  int64_t per_task(int64_t multiplies) const {
-    constexpr int64_t kMinTaskMultiplies = 1 << 19;
-    return std::max<int64_t>(
-        1, grain_for(batch, ceil_div(kMinTaskMultiplies, std::max<int64_t>(1, multiplies))));
+  // The same, in one that is bound by this many multiply-adds a sample.
+  int64_t per_task(int64_t multiplies) const { return grain(1 << 19, multiplies); }
+
+  int64_t grain(int64_t least_work, int64_t work_per_sample) const {
+    const int64_t least = ceil_div(least_work, std::max<int64_t>(1, work_per_sample));
+    return std::max<int64_t>(1, grain_for(batch, least));
   }
 };
 

@@ -196,7 +196,7 @@ void gate_backward(const Gate& gate, const void* grad_out, const void* grad_gate
     using T = decltype(element);
     const NetworkForward<Acc<T>> excitation(gate.excitation, x.batch);
     if (gradients.x) prefer_huge_pages(gradients.x, x.batch * x.count * x.dim * sizeof(T));
-    const int64_t grain = std::max<int64_t>(1, x.per_task());
+    const int64_t grain = x.per_task();
     Shares<Acc<T>> shares(ceil_div(x.batch, grain));
     parallel_for(x.batch, grain, [&](int64_t begin, int64_t end) {
       Slice<T> slice(gate, excitation, begin, end);

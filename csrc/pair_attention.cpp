@@ -82,10 +82,10 @@ class Forward {
 template <class A>
 struct Share {
   explicit Share(const PairAttention& attention)
-      : by_product(attention.units, attention.x.dim),
-        by_one(attention.units, PairList<A>::kChunk) {}
+      : product_sums(attention.units, attention.x.dim),
+        row_sums(attention.units, PairList<A>::kChunk) {}
 
-  Scratch<A> by_product, by_one;
+  Scratch<A> product_sums, row_sums;
 };
 
 template <class A>
@@ -117,7 +117,7 @@ class Backward : Forward<A> {
     grad_x_.clear();
     for (int64_t start = 0, row = 0; start < list_.size(); start += kChunk, row += units_) {
       const Matrix<A> u = through_relu(start, row);
-      add_product<A>(u, list_.multiply(x_, start, products_), share_.by_product.at());
+      add_product<A>(u, list_.multiply(x_, start, products_), share_.product_sums.at());
       if (!grad_x) continue;
       multiply(u.transposed(), whole_vectors(paths_.all()), products_.at());
       list_.add_to_fields(x_, start, products_, weights_.row(0), upstream_, grad_x_);
@@ -156,7 +156,7 @@ class Backward : Forward<A> {
     const int64_t size = list_.chunk_size(start);
     const Matrix<A> hidden = hidden_.rows(hidden_row, units_);
     const A *const b = this->bias(), *const grad_scores = grad_scores_.row(0) + start;
-    const Target<A> out = opened_.at(), sums = share_.by_one.at();
+    const Target<A> out = opened_.at(), sums = share_.row_sums.at();
     for_each_tile<A>(size, [=](auto tile) {
       const auto grad = tile.load(grad_scores);
       for (int64_t u = 0; u < hidden.rows; ++u) {
@@ -178,26 +178,31 @@ template <class A>
 void write_weight_gradients(const PairAttention& attention, Share<A>& total,
                             const PairAttentionGradients& gradients) {
   const A* const w = static_cast<const A*>(attention.w);
-  const A *const b = static_cast<const A*>(attention.b), *const h =
-                                                             static_cast<const A*>(attention.h);
+  const A* const b = static_cast<const A*>(attention.b);
+  const A* const h = static_cast<const A*>(attention.h);
   const auto set = [](void* gradient, int64_t at, A value) {
     if (gradient) static_cast<A*>(gradient)[at] = value;
   };
   for (int64_t u = 0; u < attention.units; ++u) {
-    const A *const by_product = total.by_product.row(u), *const lanes = total.by_one.row(u);
-    const A by_one = std::accumulate(lanes, lanes + PairList<A>::kChunk, A(0));
-    A by_hidden = b[u] * by_one;
+    const A *const product_sums = total.product_sums.row(u), *const lanes = total.row_sums.row(u);
+    const A row_sum = std::accumulate(lanes, lanes + PairList<A>::kChunk, A(0));
+    A grad_h = b[u] * row_sum;
     for (int64_t k = 0, at = u; k < attention.x.dim; ++k, at += attention.units) {
-      set(gradients.w, at, h[u] * by_product[k]);
-      by_hidden += w[at] * by_product[k];
+      set(gradients.w, at, h[u] * product_sums[k]);
+      grad_h += w[at] * product_sums[k];
     }
-    set(gradients.b, u, h[u] * by_one);
-    set(gradients.h, u, by_hidden);
+    set(gradients.b, u, h[u] * row_sum);
+    set(gradients.h, u, grad_h);
   }
 }
 
-int64_t multiplies_per_sample(const PairAttention& attention) {
-  return pair_count(attention.x) * (attention.x.dim + 16) * (attention.units + 4);
+// In whole blocks, since a part of one takes as long.
+template <class A>
+int64_t samples_per_task(const PairAttention& attention, const PairList<A>& list, int passes) {
+  const Fields& x = attention.x;
+  // The margins stand for the work on each pair beside its products.
+  const int64_t multiplies = pair_count(x) * (x.dim + 16) * (attention.units + 4);
+  return ceil_div(x.per_task(passes * multiplies), list.samples()) * list.samples();
 }
 
 template <class A>
@@ -209,7 +214,7 @@ void backward(const PairAttention& attention, const void* grad_out,
   transpose<A>({static_cast<const A*>(attention.w), x.dim, attention.units}, w.at());
   scale_rows(w.all(), static_cast<const A*>(attention.h), paths.row(0));
 
-  const int64_t grain = x.per_task(3 * multiplies_per_sample(attention));
+  const int64_t grain = samples_per_task(attention, list, 3);
   std::vector<std::optional<Share<A>>> shares(ceil_div(x.batch, grain));
   parallel_for(x.batch, grain, [&](int64_t begin, int64_t end) {
     Backward<A> slice(attention, list, paths, shares[begin / grain].emplace(attention));
@@ -220,8 +225,8 @@ void backward(const PairAttention& attention, const void* grad_out,
   // In order, so that the bits do not depend on the threads' timing.
   Share<A> total(attention);
   for (const auto& share : shares) {
-    total.by_product += share->by_product;
-    total.by_one += share->by_one;
+    total.product_sums += share->product_sums;
+    total.row_sums += share->row_sums;
   }
   write_weight_gradients(attention, total, gradients);
 }
@@ -233,12 +238,11 @@ void pair_attention_forward(const PairAttention& attention, void* out) {
   with_wide_dtype(x.dtype, [&](auto sum) {
     using A = decltype(sum);
     const PairList<A> list(x);
-    parallel_for(x.batch, x.per_task(multiplies_per_sample(attention)),
-                 [&](int64_t begin, int64_t end) {
-                   Forward<A> slice(attention, list);
-                   for (int64_t b = begin; b < end; b += list.samples())
-                     slice.run(b, std::min(list.samples(), end - b), out);
-                 });
+    parallel_for(x.batch, samples_per_task(attention, list, 1), [&](int64_t begin, int64_t end) {
+      Forward<A> slice(attention, list);
+      for (int64_t b = begin; b < end; b += list.samples())
+        slice.run(b, std::min(list.samples(), end - b), out);
+    });
   });
 }
 

@@ -13,7 +13,7 @@ import fastfm
 from fastfm.cli import main
 from fastfm.data.synthetic import FIELD_SIZES, synthetic_clicks
 from fastfm.models import FIELD_MODELS
-from fastfm.training.loop import Settings, evaluate, fit
+from fastfm.training.loop import Settings, _fitting, evaluate, fit
 from fastfm.training.recipes import Recipe
 from fastfm.training.tasks import Binary
 
@@ -216,3 +216,11 @@ def test_sparse_gradients_are_as_accurate_as_dense_ones(frappe_auc, model):
 def test_gradients_are_sparse_unless_whole_tables_decay(l2, sparse):
     model = Recipe(fastfm.FM, settings=Settings(l2=l2)).build(10, None)
     assert model.embedding.sparse == model.linear.sparse == sparse
+
+
+@pytest.mark.parametrize(
+    ("model", "fields", "dim", "batch"),
+    [(fastfm.FM, 200, 16, 4096), (fastfm.FIFM, 200, 4, 838), (fastfm.AFM, 39, 128, 2757)],
+)
+def test_only_attention_limits_the_batch(model, fields, dim, batch):
+    assert _fitting(model([2] * fields, dim), 4096) == batch

@@ -6,6 +6,7 @@ from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 INTEGERS = (torch.int64, torch.int32)
@@ -23,6 +24,9 @@ def check_tensor(
         raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be an ordinary tensor, not a sparse or nested one")
+    # Kernels read memory, which does not hold this sign. A compiled graph resolves it itself.
+    if not is_compiling() and tensor.is_neg():
+        raise TypeError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but the other inputs are on {device}")
 

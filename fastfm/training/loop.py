@@ -14,12 +14,14 @@ from tqdm import tqdm
 from fastfm import optim
 from fastfm.data.samples import Samples
 from fastfm.models import Model
+from fastfm.models.base import PairModel
 from fastfm.training.step import TrainStep
 from fastfm.training.tasks import Metrics, Task, format_metrics
 
 EVALUATION_BATCH = 16384
-# Past the limits of its Triton kernels, attention holds a score for each pair of fields in a batch.
-MAX_FIELD_PAIRS = 1 << 25
+# Past the limits of its Triton kernels, attention holds up to `dim` numbers for each pair of fields
+# in a batch. The CPU obeys this too, so that both train alike.
+MAX_PAIR_NUMBERS = 1 << 29
 # Smaller gains still count for the best epoch, but do not keep training going.
 MIN_GAIN = 1e-4
 
@@ -106,9 +108,11 @@ def evaluate(model: Model, task: Task, samples: Samples) -> Metrics:
 
 
 def _fitting(model: Model, batch_size: int) -> int:
-    """The batch size, or a smaller one if the model has very many fields."""
-    fields = model.linear.layout.num_fields or 1
-    return max(1, min(batch_size, MAX_FIELD_PAIRS // fields**2))
+    """The batch size, or a smaller one if the model has very many fields, or very wide ones."""
+    if not (isinstance(model, PairModel) and model.weighs_fields):
+        return batch_size
+    fields, dim = model.embedding.layout.num_fields or 1, max(16, model.embedding.embedding_dim)
+    return max(1, min(batch_size, MAX_PAIR_NUMBERS // (fields**2 * dim)))
 
 
 def _optimizer(model: Model, settings: Settings) -> torch.optim.Optimizer:

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 
 import torch
 import triton
-from op_cases import CASES, DTYPES, leaves, random_case
+from op_cases import CASES, DTYPES, cases, leaves, random_case
 from triton.backends.compiler import GPUTarget
 
 from fastfm import optim
@@ -80,6 +80,10 @@ def main(architecture, draws):
     update(3, 16, torch.float32, True)
     for case in CASES:
         run(case, (3, 39, 16), torch.float32)
+        if "wide" in case.label:  # the attention tiles that need the most shared memory
+            for shape in (3, 128, 64), (3, 16, 64):
+                run(case, shape, torch.float32)
+    run(cases("pair_attention", "plain")[0], (3, 128, 64), torch.float32)
     before = len(kernels)
     for case in CASES:
         for batch in (1, 16, 4097):

@@ -2,6 +2,7 @@
 
 import math
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -116,6 +117,8 @@ def test_large_scores(target, case, dtype, size):
     got = gradients(case, arguments)
     assert all(tensor.isfinite().all() for tensor in got)
     torch.testing.assert_close(got[0], case(arguments, reference)[0], rtol=1e-2, atol=1e-2)
+    if dtype is torch.float64:  # In fewer bits, the scores' own rounding sways the gradients.
+        torch.testing.assert_close(got, gradients(case, arguments, reference))
 
 
 @pytest.mark.parametrize(("case", "fields"), [(FIELD, 1), (PAIR, 2)], ids=["field", "pair"])
@@ -193,6 +196,26 @@ def test_past_the_triton_limit(case, shape, dtype):
 
 
 @pytest.mark.parametrize(
+    ("dtype", "setting", "width", "precision"),
+    [
+        (torch.float32, "ieee", 16, "bf16x6"),
+        (torch.float32, "tf32", 32, "tf32"),
+        (torch.float32, "tf32", 33, "bf16x6"),
+        (torch.float16, "tf32", 16, "bf16x3"),
+        (torch.float64, "tf32", 16, "ieee"),
+    ],
+)
+def test_the_precision_of_products_on_a_gpu(monkeypatch, dtype, setting, width, precision):
+    triton = pytest.importorskip("triton")
+    from fastfm.ops.attention.triton import _precision
+
+    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision=setting))
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.interpret = False
+        assert _precision(dtype, width) == precision
+
+
+@pytest.mark.parametrize(
     ("case", "name", "value"),
     [
         (FIELD, "x", torch.ones(4, 6)),
@@ -210,6 +233,7 @@ def test_past_the_triton_limit(case, shape, dtype):
         (PAIR, "w", torch.ones(6, 0)),
         (PAIR, "b", torch.ones(5)),
         (PAIR, "b", None),
+        (PAIR, "b", torch.ones(6, dtype=torch.complex64).conj().imag),
         (PAIR, "h", torch.ones(6, 1)),
     ],
 )

@@ -30,7 +30,7 @@ def check_projections(
 
 
 def checked_scale(scale: object) -> float:
-    # A tensor would lose its gradient, and make the host wait for it.
+    # Not a tensor, which would lose its gradient. torch.compile cannot tell that a float is Real.
     if not isinstance(scale, float | int | Real | SymFloat):
         raise TypeError(f"scale must be a number, not {type(scale).__name__}")
     return float(scale)

@@ -64,7 +64,8 @@ def _field_arguments(tensors: Tensors, heads: int, scale: float) -> dict[str, An
     height, width = _side(arguments["FIELDS"]), max(arguments["COLUMNS"], _side(head_dim))
     # One warp needs no barriers, and can hold a sample if it is narrow.
     warps = 1 if width == LEAST else 4
-    samples = warps if height * width <= 1024 else 1
+    is_small = height * width <= 1024 and tensors[0].dtype is not torch.float64
+    samples = warps if is_small else 1
     return arguments | {
         "scale": scale,
         "HEADS": heads,

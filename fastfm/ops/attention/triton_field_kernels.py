@@ -97,9 +97,9 @@ def field_attention_forward_kernel(
                     to_residual = load(wr + first, in_weight, SUM)
             own_row, own_present = field_rows(block, start, batch, STRIP, FIELDS, SAMPLES)
             own = load(x, in_tensor(own_row, own_present, DIM, DIM, COLUMNS), SUM)
-            result = attend(own, keys, to_query, to_value, to_residual, FIELDS, SAMPLES, PRECISION)[
-                3
-            ]
+            _, _, _, result = attend(
+                own, keys, to_query, to_value, to_residual, FIELDS, SAMPLES, PRECISION
+            )
             at, mask = in_tensor(own_row, own_present, HEADS * HEAD_DIM, HEAD_DIM, HEAD_COLUMNS)
             tl.store(out + first + at, relu(result), mask)
 
@@ -139,9 +139,9 @@ def field_attention_backward_kernel(
         to_query = dot(scaled, load(wk + first, in_weight, SUM).T, PRECISION)
         to_value = load(wv + first, in_weight, SUM)
         to_residual = None if wr is None else load(wr + first, in_weight, SUM)
-        by_query = tl.zeros((COLUMNS, COLUMNS), SUM)
-        by_value = tl.zeros((COLUMNS, HEAD_COLUMNS), SUM)
-        by_residual = tl.zeros((COLUMNS, HEAD_COLUMNS), SUM)
+        grad_to_query = tl.zeros((COLUMNS, COLUMNS), SUM)
+        grad_wv = tl.zeros((COLUMNS, HEAD_COLUMNS), SUM)
+        grad_wr = tl.zeros((COLUMNS, HEAD_COLUMNS), SUM)
 
         for block in range(tl.program_id(0), tl.cdiv(batch, SAMPLES), tl.num_programs(0)):
             row, present = field_rows(block, 0, batch, HEIGHT, FIELDS, SAMPLES)
@@ -167,10 +167,10 @@ def field_attention_backward_kernel(
                 mean = tl.sum(weights * grad_weights, 1, keep_dims=True)
                 grad_scores = weights * (grad_weights - mean)
                 grad_queries = dot_each(grad_scores, keys, "a b", SAMPLES, PRECISION)
-                by_query += dot(own.T, grad_queries, PRECISION)
-                by_value += dot(mixed.T, grad, PRECISION)
+                grad_to_query += dot(own.T, grad_queries, PRECISION)
+                grad_wv += dot(mixed.T, grad, PRECISION)
                 if wr is not None:
-                    by_residual += dot(own.T, grad, PRECISION)
+                    grad_wr += dot(own.T, grad, PRECISION)
                 grad_keys += dot_each(grad_scores, queries, "a^T b", SAMPLES, PRECISION)
                 grad_keys += dot_each(weights, grad_mixed, "a^T b", SAMPLES, PRECISION)
                 grad_own = dot(grad_queries, to_query.T, PRECISION)
@@ -182,10 +182,12 @@ def field_attention_backward_kernel(
         SIZE: tl.constexpr = DIM * WIDTH
         program = tl.program_id(0).to(tl.int64)
         share = shares + program * (3 if wr is None else 4) * SIZE + first + in_weight[0]
-        by_query *= factor
-        tl.store(share, dot(by_query, load(wk + first, in_weight, SUM), PRECISION), in_weight[1])
-        by_key = dot(by_query.T, load(wq + first, in_weight, SUM), PRECISION)
-        tl.store(share + SIZE, by_key, in_weight[1])
-        tl.store(share + 2 * SIZE, by_value, in_weight[1])
+        grad_to_query *= factor
+        tl.store(
+            share, dot(grad_to_query, load(wk + first, in_weight, SUM), PRECISION), in_weight[1]
+        )
+        grad_wk = dot(grad_to_query.T, load(wq + first, in_weight, SUM), PRECISION)
+        tl.store(share + SIZE, grad_wk, in_weight[1])
+        tl.store(share + 2 * SIZE, grad_wv, in_weight[1])
         if wr is not None:
-            tl.store(share + 3 * SIZE, by_residual, in_weight[1])
+            tl.store(share + 3 * SIZE, grad_wr, in_weight[1])

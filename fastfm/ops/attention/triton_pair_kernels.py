@@ -185,9 +185,9 @@ def pair_attention_backward_kernel(
 ) -> None:
     """grad_x starts as zeros. shares is [programs, K + 2, A]: the rows of w, then b and h."""
     scorer = load_scorer(w, b, h, DIM, UNITS, COLUMNS, UNIT_COLUMNS, SUM)
-    by_w = tl.zeros((GROUPS * COLUMNS, UNIT_COLUMNS), SUM)
-    by_b = tl.zeros((ROWS, UNIT_COLUMNS), SUM)
-    by_h = tl.zeros((ROWS, UNIT_COLUMNS), SUM)
+    grad_w = tl.zeros((GROUPS * COLUMNS, UNIT_COLUMNS), SUM)
+    grad_b = tl.zeros((ROWS, UNIT_COLUMNS), SUM)
+    grad_h = tl.zeros((ROWS, UNIT_COLUMNS), SUM)
     place = tl.arange(0, ROWS)[:, None]
 
     for block in range(tl.program_id(0), tl.cdiv(batch, SAMPLES), tl.num_programs(0)):
@@ -211,9 +211,9 @@ def pair_attention_backward_kernel(
             weight = below(scores, top) * share
             grad_scores = weight * (tl.sum(product * upstream, 1, keep_dims=True) - mean)
             grad_hidden = tl.where(hidden <= 0, 0.0, grad_scores * scorer[2])
-            by_w += dot_each(product, grad_hidden, "a^T b", GROUPS, PRECISION)
-            by_b += grad_hidden
-            by_h += grad_scores * hidden
+            grad_w += dot_each(product, grad_hidden, "a^T b", GROUPS, PRECISION)
+            grad_b += grad_hidden
+            grad_h += grad_scores * hidden
             grad_product = weight * upstream + dot(grad_hidden, scorer[0].T, PRECISION)
             grad_own += grad_product * partner
             add_in_order(grad_x, partners(in_own, distance, FIELDS, DIM), grad_product * own)
@@ -222,6 +222,6 @@ def pair_attention_backward_kernel(
     target = shares + tl.program_id(0).to(tl.int64) * (DIM + 2) * UNITS
     k, unit = tl.arange(0, COLUMNS)[:, None], tl.arange(0, UNIT_COLUMNS)
     at, mask = in_tensor(k, k < DIM, UNITS, UNITS, UNIT_COLUMNS)
-    tl.store(target + at, tl.sum(by_w.reshape(GROUPS, COLUMNS, UNIT_COLUMNS), 0), mask)
-    tl.store(target + DIM * UNITS + unit, tl.sum(by_b, 0), unit < UNITS)
-    tl.store(target + (DIM + 1) * UNITS + unit, tl.sum(by_h, 0), unit < UNITS)
+    tl.store(target + at, tl.sum(grad_w.reshape(GROUPS, COLUMNS, UNIT_COLUMNS), 0), mask)
+    tl.store(target + DIM * UNITS + unit, tl.sum(grad_b, 0), unit < UNITS)
+    tl.store(target + (DIM + 1) * UNITS + unit, tl.sum(grad_h, 0), unit < UNITS)
