@@ -46,9 +46,10 @@ setup: $(BUILT)
 clean:
 	rm -rf build dist *.egg-info fastfm/*.so $(BUILT)
 
-$(INSTALLED): requirements-dev.txt
+$(INSTALLED): requirements-dev.txt tests/requirements-peers.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -r requirements-dev.txt
+	$(BIN)/pip install -q --no-deps -r tests/requirements-peers.txt
 	touch $@
 
 $(BUILT): $(INSTALLED) $(CPP) setup.py pyproject.toml

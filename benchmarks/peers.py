@@ -13,7 +13,7 @@ from importlib import metadata
 from importlib.util import find_spec
 
 import torch
-from peer_steps import deepctr, fbgemm, torchfm, xlearn
+from peer_steps import deepctr, fbgemm, migration, torchfm, xlearn
 from peer_steps.common import Result, Task
 
 from fastfm.bench import timing
@@ -24,7 +24,7 @@ COLUMNS = [
     *("peer", "version", "job", "workload", "batch"),
     *("ours_us", "peer_us", "speedup", "note", "hardware"),
 ]
-LINE = "{peer:<9}{version:<9}{job:<24}{ours_us:>10}{peer_us:>11}{speedup:>9}  {note}"
+LINE = "{peer:<9}{version:<9}{job:<32}{ours_us:>10}{peer_us:>11}{speedup:>9}  {note}"
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,12 @@ PEERS = {
     "fbgemm": Peer("fbgemm_gpu", fbgemm.JOBS),
     "xlearn": Peer("xlearn", xlearn.JOBS),
 }
+MIGRATIONS = {
+    "torchfm": Peer("torchfm", migration.TORCHFM),
+    "deepctr": Peer("deepctr_torch", migration.DEEPCTR),
+    "fuxictr": Peer("fuxictr", migration.FUXICTR),
+    "torch": Peer("torch", migration.TORCH),
+}
 
 
 def installed_version(module: str) -> str | None:
@@ -48,8 +54,7 @@ def installed_version(module: str) -> str | None:
     return metadata.version(distributions[0]) if distributions else "unknown"
 
 
-def rows(name: str, task: Task) -> Iterator[dict[str, object]]:
-    peer = PEERS[name]
+def rows(name: str, peer: Peer, task: Task) -> Iterator[dict[str, object]]:
     version = installed_version(peer.module)
     for job, compare in peer.jobs.items():
         row: dict[str, object] = dict.fromkeys(COLUMNS, "")
@@ -75,15 +80,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--workload", default="criteo:4096", metavar="NAME:BATCH")
-    parser.add_argument("--only", default=",".join(PEERS), help="default: %(default)s")
+    parser.add_argument("--only", help="peers, by name; default: all")
+    parser.add_argument("--migration", action="store_true", help="time fastfm.patch and convert")
     parser.add_argument("--device", help="default: the GPU if there is one")
     parser.add_argument("--seconds", type=float, default=3.0, help="least time for each row")
     parser.add_argument("--csv", metavar="FILE")
     options = parser.parse_args(arguments)
-    names = options.only.split(",")
+    peers = MIGRATIONS if options.migration else PEERS
+    names = options.only.split(",") if options.only else list(peers)
     for name in names:
-        if name not in PEERS:
-            parser.error(f"there is no peer {name!r}; choose from {', '.join(PEERS)}")
+        if name not in peers:
+            parser.error(f"there is no peer {name!r}; choose from {', '.join(peers)}")
 
     with ExitStack() as stack:
         writer = None
@@ -104,7 +111,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(f"{options.workload}, {describe_hardware(device)}\n")
         print(LINE.format_map({column: column for column in COLUMNS}), flush=True)
         for name in names:
-            for row in rows(name, task):
+            for row in rows(name, peers[name], task):
                 print(LINE.format_map(row), flush=True)
                 if writer is not None:
                     writer.writerow(row)

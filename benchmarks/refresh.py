@@ -16,7 +16,7 @@ from fastfm.environment import choose_device
 from fastfm.ops import cpu
 
 RESULTS = Path(__file__).parent / "results"
-PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
+DOCS = Path(__file__).parent.parent / "docs"
 MARK = "<!-- benchmarks/refresh.py writes everything below. -->"
 HEADLINE = "criteo:4096"
 SHAPES = [HEADLINE, "criteo-full:16384", "criteo:65536", "criteo:1", "avazu:4096", "frappe:4096"]
@@ -79,14 +79,16 @@ def tables(device: str) -> str:
     return (
         f"\n## {device.upper()} results\n\n{hardware}. Losses are in bold.\n\n"
         f"{HEADLINE} in float32, times in microseconds:\n\n{full}\n\n"
-        f"Ratios on the other workloads:\n\n{ratios}\n{peer_table(device)}"
+        f"Ratios on the other workloads:\n\n{ratios}\n"
+        + peer_table("peers", device, ["peer", "job", "ratio", "ours", "peer's"])
     )
 
 
-def peer_table(device: str) -> str:
-    path = RESULTS / f"peers-{device}.csv"
+def peer_table(name: str, device: str, header: list[str]) -> str:
+    path = RESULTS / f"{name}-{device}.csv"
     if not path.exists():
         return ""
+    results = list(csv.DictReader(path.read_text().splitlines()))
     rows = [
         [
             f"{row['peer']} {row['version']}",
@@ -95,10 +97,15 @@ def peer_table(device: str) -> str:
             time(row["ours_us"]),
             time(row["peer_us"]),
         ]
-        for row in csv.DictReader(path.read_text().splitlines())
+        for row in results
     ]
-    table = markdown(["peer", "job", "ratio", "ours", "peer's"], rows)
-    return f"\nPeers on {HEADLINE}, times in microseconds:\n\n{table}\n"
+    title = f"Peers on {HEADLINE} ({results[0]['hardware']}), times in microseconds"
+    return f"\n{title}:\n\n{markdown(header, rows)}\n"
+
+
+def rewrite(page: str, generated: str) -> None:
+    written = (DOCS / page).read_text().partition(MARK)[0]
+    (DOCS / page).write_text(f"{written}{MARK}\n{generated}")
 
 
 def main() -> None:
@@ -108,16 +115,18 @@ def main() -> None:
         device = choose_device(None).type
         bench(device, SHAPES)
         bench(f"{device}-bfloat16", [HEADLINE], "bfloat16")
-        options = ["--workload", HEADLINE, "--csv", f"{RESULTS}/peers-{device}.csv"]
-        subprocess.run([sys.executable, RESULTS.parent / "peers.py", *options], check=True)
+        for name, flags in ("peers", []), ("migration", ["--migration"]):
+            options = [*flags, "--workload", HEADLINE, "--csv", f"{RESULTS}/{name}-{device}.csv"]
+            subprocess.run([sys.executable, RESULTS.parent / "peers.py", *options], check=True)
         if device == "cpu" and cpu.ISA == "avx512":
             # Holds both sides to AVX2. torch.compile would reuse its AVX-512 code, wrongly.
             limits = {"ATEN_CPU_CAPABILITY": "avx2", "FBGEMM_ENABLE_INSTRUCTIONS": "AVX2"}
             with TemporaryDirectory() as cache:
                 limits["TORCHINDUCTOR_CACHE_DIR"] = cache
                 bench("cpu-avx2", [HEADLINE], FASTFM_ISA="avx2", **limits)
-    written = PAGE.read_text().partition(MARK)[0]
-    PAGE.write_text(f"{written}{MARK}\n{tables('cuda')}{tables('cpu')}")
+    rewrite("benchmarks.md", tables("cuda") + tables("cpu"))
+    header = ["library", "case", "ratio", "after", "before"]
+    rewrite("migration.md", "".join(peer_table("migration", d, header) for d in ("cuda", "cpu")))
 
 
 if __name__ == "__main__":

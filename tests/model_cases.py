@@ -10,7 +10,7 @@ from fastfm.models import FIELD_MODELS, MODELS
 
 SIZES = [3, 1, 4]
 STARTS = torch.tensor([0, 3, 4])
-WITH_MLP = ["nfm", "deepfifm", "ifm", "difm"]
+WITH_MLP = ["nfm", "deepfm", "deepfifm", "ifm", "difm"]
 
 
 def build(name, features=SIZES, **options):
@@ -96,7 +96,7 @@ def plain_logit(model, groups, mean=False, dense=()):
 
     pairs = sum((a * b for a, b in itertools.combinations(e, 2)), 0 * model.embedding.weight[0])
     logit = model.bias + sum(first)
-    if isinstance(model, fastfm.DeepFIFM):
+    if isinstance(model, fastfm.DeepFIFM | fastfm.DeepFM):
         logit = logit + plain_mlp(model, torch.stack(e), dense)
     if isinstance(model, fastfm.NFM):
         pairs = plain_mlp(model, pairs, dense)

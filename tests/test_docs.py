@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from peer_cases import peer
 
 ROOT = Path(__file__).parent.parent
 SNIPPETS = {
@@ -15,6 +16,8 @@ SNIPPETS = {
 
 @pytest.mark.parametrize("page", SNIPPETS)
 def test_snippets_run(page):
-    names = {}
-    exec(compile("\n".join(SNIPPETS[page]), page, "exec"), names)
+    names, code = {}, "\n".join(SNIPPETS[page])
+    for module in re.findall(r"^(?:from|import) ((?:torchfm|deepctr|fuxictr|onnx)\S*)", code, re.M):
+        peer(module)
+    exec(compile(code, page, "exec"), names)
     assert "fastfm" in names

@@ -16,9 +16,9 @@ from model_cases import (
 from torch.nn import functional
 
 import fastfm
-from fastfm.models import FIELD_MODELS, MODELS
+from fastfm.models import MODELS
 
-each_model = pytest.mark.parametrize("name", [name for name in FIELD_MODELS if name != "afm"])
+each_model = pytest.mark.parametrize("name", ["fifm", "deepfifm", "ifm", "difm"])
 
 
 @pytest.mark.parametrize("name", ["fifm", "deepfifm"])

@@ -77,6 +77,21 @@ def test_dense_inputs(fused, name, options):
     assert_same_function(model, model(ids, dense=dense), plain_logits(model, ids, dense))
 
 
+@each_model
+def test_dense_inputs_in_the_linear_term(name):
+    mlp = {"dense_dim": 2} if name in WITH_MLP else {}
+    model = build(name, linear_dense_dim=2, **mlp).double()
+    ids, dense = field_ids(4), torch.randn(4, 2).double()
+    want = (
+        torch.stack(plain_logits(model, ids, dense if mlp else None)) + dense @ model.dense_weight
+    )
+    assert_same_function(model, model(ids, dense=dense), list(want))
+    with pytest.raises(ValueError, match=r"dense is missing.* linear_dense_dim=2"):
+        build(name, linear_dense_dim=2)(ids)
+    with pytest.raises(ValueError, match=r"dense must have shape \[B, linear_dense_dim\]"):
+        build(name, linear_dense_dim=2)(ids, dense=dense[:, :1])
+
+
 @pytest.mark.parametrize("name", ["nfm", "afm", "fifm", "deepfifm"])
 @pytest.mark.parametrize("ragged", [False, True])
 def test_gradcheck_whole(kernel, name, ragged):
@@ -218,6 +233,7 @@ def test_other_spellings_of_features(features):
         ({"activation": "swish"}, "activation"),
         ({"dropout": 2}, "dropout"),
         ({"dense_dim": 1.5}, "dense_dim"),
+        ({"dense_dim": 2, "linear_dense_dim": 3}, "linear_dense_dim"),
         ({"pool_dropout": [0.1]}, "pool_dropout"),
         ({"activation": nn.ReLU()}, "activation"),
         ({"activation": torch.relu}, "activation"),

@@ -1,10 +1,11 @@
-"""benchmarks/peers.py, with every peer hidden, whether or not it is installed."""
+"""benchmarks/peers.py, mostly with every peer hidden, whether or not it is installed."""
 
 import csv
 import importlib
 import sys
 
 import pytest
+from peer_cases import peer
 
 import fastfm
 from fastfm.bench import timing
@@ -73,3 +74,13 @@ def test_a_bad_option_is_refused(peers, capsys, option, value, message):
     with pytest.raises(SystemExit, match="2"):
         peers.main([*TINY, option, value])
     assert message in capsys.readouterr().err
+
+
+def test_every_migration_runs(tmp_path, monkeypatch):
+    for library in "torchfm", "deepctr_torch", "fuxictr":
+        peer(library)
+    monkeypatch.setattr(timing, "MIN_ROUNDS", 1)
+    monkeypatch.setattr(timing, "reset_memory", lambda: None)
+    rows = run(importlib.import_module("peers"), tmp_path, "--migration", "--seconds", "0")
+    assert {row["peer"] for row in rows} == {"torchfm", "deepctr", "fuxictr", "torch"}
+    assert all(float(row["speedup"]) > 0 for row in rows)

@@ -76,7 +76,12 @@ def dense_training(task: Task, model: nn.Module, id_dtype: torch.dtype) -> Run:
     can_fuse = task.device.type == "cpu" or torch.__version__ >= "2.13"
     options = {"fused": True} if can_fuse else {"foreach": True}
     optimizer = torch.optim.Adagrad(model.to(task.device).parameters(), lr=LR, **options)
+    return peer_training(task, model, id_dtype, optimizer)
 
+
+def peer_training(
+    task: Task, model: nn.Module, id_dtype: torch.dtype, optimizer: torch.optim.Optimizer
+) -> Run:
     def step(ids: Tensor, labels: Tensor) -> None:
         functional.binary_cross_entropy(model(ids).view(-1), labels).backward()
         optimizer.step()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastfm.models import AFM, DIFM, FIFM, IFM, NFM, DeepFIFM, Model
+from fastfm.models import AFM, DIFM, FIFM, IFM, NFM, DeepFIFM, DeepFM, Model
 from fastfm.models.base import PairModel
 from fastfm.models.gated import AttentionScores, GatedModel
 
@@ -84,6 +84,8 @@ def logits(model: Model, ids: Tensor, values: Tensor, *, sparse: bool) -> Tensor
     pairs = bi_interaction(e)
     if isinstance(model, NFM) and model.head is not None:
         pairs = model.head(model.mlp(pairs))
+    if isinstance(model, DeepFM):
+        first = first + model.head(model.mlp(e.flatten(1))).squeeze(1)
     return first + pairs.sum(1)
 
 

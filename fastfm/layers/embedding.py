@@ -92,23 +92,21 @@ class EmbeddingBag(nn.EmbeddingBag):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        if (
-            self.mode == "max"
-            or self.max_norm is not None
-            or self.scale_grad_by_freq
-            or getattr(input, "is_nested", False)
-        ):
+        if not can_fuse_bags(self) or getattr(input, "is_nested", False):
             return super().forward(input, offsets, per_sample_weights)
-        if offsets is not None and not self.include_last_offset:
-            if offsets.ndim != 1:
-                raise wrong_shape("offsets", offsets, "[B]")
-            offsets = torch.cat([offsets, offsets.new_full((1,), input.shape[0])])
-        return ops.embedding_bag(
-            input,
-            self.weight,
-            per_sample_weights,
-            offsets,
-            mode=self.mode,
-            padding_idx=self.padding_idx,
-            sparse=self.sparse,
-        )
+        return fused_bags(self, input, offsets, per_sample_weights)
+
+
+def can_fuse_bags(layer: nn.EmbeddingBag) -> bool:
+    return layer.mode != "max" and layer.max_norm is None and not layer.scale_grad_by_freq
+
+
+def fused_bags(
+    layer: nn.EmbeddingBag, ids: Tensor, offsets: Tensor | None, values: Tensor | None
+) -> Tensor:
+    if offsets is not None and not layer.include_last_offset:
+        if offsets.ndim != 1:
+            raise wrong_shape("offsets", offsets, "[B]")
+        offsets = torch.cat([offsets, offsets.new_full((1,), ids.shape[0])])
+    options: dict[str, Any] = {"padding_idx": layer.padding_idx, "sparse": layer.sparse}
+    return ops.embedding_bag(ids, layer.weight, values, offsets, mode=layer.mode, **options)

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules.module import _has_any_global_hook
 
+from fastfm.layers.hooks import is_plain
 from fastfm.ops.checks import whole
 from fastfm.ops.perceptron import can_fuse, perceptron, suits
 
@@ -105,27 +105,16 @@ def through_head(mlp: nn.Module | None, head: nn.Module, x: Tensor) -> Tensor:
 
 def _relu_network(mlp: Any, head: nn.Module) -> list[Any] | None:
     """Each layer's weight and bias, if nothing but ReLUs stands between them."""
-    if not (mlp is None or _is_plain(mlp, MLP)) or _has_any_global_hook():
+    if not (mlp is None or is_plain(mlp, MLP)):
         return None
     linears = []
     for layer in () if mlp is None else mlp._modules["layers"]._modules.values():
-        if not _is_plain(layer, nn.Sequential):
+        if not is_plain(layer, nn.Sequential):
             return None
-        acting = [m for m in layer._modules.values() if m.training or not _is_plain(m, nn.Dropout)]
-        if len(acting) != 2 or not _is_plain(acting[1], nn.ReLU):
+        acting = [m for m in layer._modules.values() if m.training or not is_plain(m, nn.Dropout)]
+        if len(acting) != 2 or not is_plain(acting[1], nn.ReLU):
             return None
         linears.append(acting[0])
-    if not all(_is_plain(linear, nn.Linear) for linear in (*linears, head)):
+    if not all(is_plain(linear, nn.Linear) for linear in (*linears, head)):
         return None
     return [x for linear in (*linears, head) for x in (linear.weight, linear.bias)]
-
-
-def _is_plain(module: nn.Module, kind: type) -> bool:
-    """Whether calling the module would run that class's forward, and nothing else."""
-    return type(module) is kind and not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in vars(module)
-    )

@@ -2,6 +2,7 @@
 
 from fastfm.models.afm import AFM
 from fastfm.models.base import Model
+from fastfm.models.deepfm import DeepFM
 from fastfm.models.fifm import FIFM, DeepFIFM
 from fastfm.models.fm import FM
 from fastfm.models.ifm import DIFM, IFM
@@ -12,13 +13,14 @@ MODELS: dict[str, type[Model]] = {
     "lr": LR,
     "fm": FM,
     "nfm": NFM,
+    "deepfm": DeepFM,
     "afm": AFM,
     "fifm": FIFM,
     "deepfifm": DeepFIFM,
     "ifm": IFM,
     "difm": DIFM,
 }
-FIELD_MODELS = [name for name, model in MODELS.items() if model.weighs_fields]
+FIELD_MODELS = [name for name, model in MODELS.items() if model.uses_fields]
 
 __all__ = [
     "AFM",
@@ -31,5 +33,6 @@ __all__ = [
     "MODELS",
     "NFM",
     "DeepFIFM",
+    "DeepFM",
     "Model",
 ]

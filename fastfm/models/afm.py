@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from fastfm.layers import PairAttention
 from fastfm.layers.features import Features
 from fastfm.layers.mlp import dropout_stage, stages
-from fastfm.models.base import PairModel, refuse_dense
+from fastfm.models.base import PairModel
 
 
 class AFM(PairModel):
@@ -14,7 +14,7 @@ class AFM(PairModel):
     a is the softmax of each pair's score, from a hidden layer of `attention_dim` units.
     """
 
-    weighs_fields = True
+    uses_fields = True
 
     def __init__(
         self,
@@ -23,24 +23,26 @@ class AFM(PairModel):
         *,
         attention_dim: int = 16,
         dropout: float = 0.0,
+        linear_dense_dim: int = 0,
         num_fields: int | None = None,
         pooling: str = "mean",
         sparse: bool = False,
     ) -> None:
-        super().__init__(features, dim, num_fields=num_fields, pooling=pooling, sparse=sparse)
+        super().__init__(
+            features,
+            dim,
+            linear_dense_dim=linear_dense_dim,
+            num_fields=num_fields,
+            pooling=pooling,
+            sparse=sparse,
+        )
         self.attention = PairAttention(dim, attention_dim)
         self.pool = stages(dropout=dropout_stage("dropout", dropout))
         self.head = nn.Linear(dim, 1, bias=False)
 
-    def forward(
-        self,
-        ids: Tensor,
-        values: Tensor | None = None,
-        offsets: Tensor | None = None,
-        *,
-        dense: Tensor | None = None,
+    def terms(
+        self, ids: Tensor, values: Tensor | None, offsets: Tensor | None, dense: Tensor | None
     ) -> Tensor:
-        refuse_dense(self, dense)
         pairs = self.pool(self.attention(self.embedding(ids, values, offsets)))
         logits: Tensor = self.linear.sum(ids, values, offsets) + self.head(pairs)
-        return logits.squeeze(1) + self.bias
+        return logits.squeeze(1)

@@ -1,15 +1,17 @@
 """What the models share: their tables, and their input."""
 
+from abc import ABC, abstractmethod
+
 import torch
 from torch import Tensor, nn
 
 from fastfm import ops
 from fastfm.layers import FieldEmbedding
 from fastfm.layers.features import Features
-from fastfm.ops.checks import FLOATS, check_tensor, wrong_shape
+from fastfm.ops.checks import FLOATS, check_tensor, whole, wrong_shape
 
 
-class Model(nn.Module):
+class Model(nn.Module, ABC):
     """Called as model(ids, values=None, offsets=None, *, dense=None), which gives logits [B].
 
     `features` lists each field's size, and ids count from 0 in each; or it is the number of rows,
@@ -19,24 +21,74 @@ class Model(nn.Module):
       makes one vector of each field's bag.
     - With neither, offsets is [B + 1], and every pair of ids in a sample interacts.
 
+    With `linear_dense_dim`, dense [B, linear_dense_dim] has weights of its own in the linear term.
     `sparse=True` gives the tables sparse gradients.
     """
 
     # Whether it works on one vector for each field, and so must know the field of a ragged id.
-    weighs_fields = False
+    uses_fields = False
+    dense_dim = 0  # the width of `dense` in the MLP's input
 
     def __init__(
-        self, features: Features, num_fields: int | None, pooling: str, sparse: bool
+        self,
+        features: Features,
+        linear_dense_dim: int,
+        num_fields: int | None,
+        pooling: str,
+        sparse: bool,
     ) -> None:
         super().__init__()
         self.linear = FieldEmbedding(
             features, 1, num_fields=num_fields, pooling=pooling, sparse=sparse, init_std=0.0
         )
         self.bias = nn.Parameter(torch.zeros(1))
+        width = self.linear_dense_dim = whole("linear_dense_dim", linear_dense_dim, least=0)
+        self.dense_weight = nn.Parameter(torch.zeros(width)) if width else None
 
     def reset_parameters(self) -> None:
         """Resets this module's own parameters; as in torch, each child resets its own."""
         nn.init.zeros_(self.bias)
+        if self.dense_weight is not None:
+            nn.init.zeros_(self.dense_weight)
+
+    def take_dense(self, dense_dim: int) -> int:
+        """Called by a model whose MLP takes `dense`."""
+        self.dense_dim = whole("dense_dim", dense_dim, least=0)
+        if self.dense_dim and self.linear_dense_dim not in (0, self.dense_dim):
+            raise ValueError(
+                f"dense_dim and linear_dense_dim are widths of the same input, "
+                f"so they cannot be {dense_dim} and {self.linear_dense_dim}"
+            )
+        return self.dense_dim
+
+    def for_mlp(self, dense: Tensor | None) -> Tensor | None:
+        if dense is not None and not (self.dense_dim or self.linear_dense_dim):
+            raise ValueError(
+                f"this {type(self).__name__} was built without dense_dim or linear_dense_dim, so "
+                "it has no place for dense; a number can also be the value of a field of size 1"
+            )
+        return dense if self.dense_dim else None
+
+    @abstractmethod
+    def terms(
+        self, ids: Tensor, values: Tensor | None, offsets: Tensor | None, dense: Tensor | None
+    ) -> Tensor:
+        """[B]: the logits, but for the bias and the linear term of `dense`."""
+
+    def forward(
+        self,
+        ids: Tensor,
+        values: Tensor | None = None,
+        offsets: Tensor | None = None,
+        *,
+        dense: Tensor | None = None,
+    ) -> Tensor:
+        logits = self.terms(ids, values, offsets, self.for_mlp(dense)) + self.bias
+        if self.dense_weight is None:
+            return logits
+        numbers = checked_dense(dense, logits, "linear_dense_dim", self.linear_dense_dim)
+        # Not a matrix product, which autocast would cut to 16 bits.
+        return logits + (numbers * self.dense_weight).sum(1)
 
     def tables(self) -> list[nn.Parameter]:
         """The parameters that are indexed by id."""
@@ -54,11 +106,12 @@ class PairModel(Model):
         features: Features,
         dim: int = 16,
         *,
+        linear_dense_dim: int = 0,
         num_fields: int | None = None,
         pooling: str = "mean",
         sparse: bool = False,
     ) -> None:
-        super().__init__(features, num_fields, pooling, sparse)
+        super().__init__(features, linear_dense_dim, num_fields, pooling, sparse)
         self.embedding = FieldEmbedding(
             self.linear.layout.features,
             dim,
@@ -71,34 +124,60 @@ class PairModel(Model):
     def interact(
         self, ids: Tensor, values: Tensor | None, offsets: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """P [B, dim], the Bi-Interaction of the embeddings, and L [B], the bias and linear term."""
+        """P [B, dim], the Bi-Interaction of the embeddings, and the linear term, [B]."""
         table = self.embedding
         if table.pools_fields(offsets):
             pairs = ops.bi_interaction(table(ids, values, offsets))
-            return pairs, self.linear.sum(ids, values, offsets).squeeze(1) + self.bias
+            return pairs, self.linear.sum(ids, values, offsets).squeeze(1)
         options = table.lookup_options(ids, offsets)
         pairs, first = ops.lookup_bi_interaction(
             ids, table.weight, values, offsets, linear=self.linear.weight, **options
         )
         assert first is not None
-        return pairs, first + self.bias
+        return pairs, first
 
 
-def refuse_dense(model: Model, dense: Tensor | None) -> None:
-    if dense is not None:
-        raise ValueError(
-            f"dense joins an MLP's input, and {type(model).__name__} has no MLP; "
-            "give each number a field of size 1 and pass it in values"
+class FieldModel(PairModel):
+    """A model with weights for each field."""
+
+    uses_fields = True
+
+    def __init__(
+        self,
+        features: Features,
+        dim: int,
+        linear_dense_dim: int,
+        num_fields: int | None,
+        pooling: str,
+        sparse: bool,
+    ) -> None:
+        super().__init__(
+            features,
+            dim,
+            linear_dense_dim=linear_dense_dim,
+            num_fields=num_fields,
+            pooling=pooling,
+            sparse=sparse,
         )
+        fields = self.embedding.layout.num_fields
+        if fields is None:
+            raise ValueError(
+                f"{type(self).__name__} has weights for each field, so it needs num_fields, "
+                "or features as a list of field sizes"
+            )
+        self.num_fields = fields
+
+
+def checked_dense(dense: Tensor | None, like: Tensor, option: str, width: int) -> Tensor:
+    """`dense` in the dtype of `like`, if it has that batch and the width that `option` gave."""
+    if dense is None:
+        raise ValueError(f"dense is missing, but the model was built with {option}={width}")
+    check_tensor("dense", dense, FLOATS, like.device)
+    if dense.shape != (like.shape[0], width):
+        raise wrong_shape("dense", dense, f"[B, {option}] = [{like.shape[0]}, {width}]")
+    return dense.to(like.dtype)
 
 
 def join_dense(x: Tensor, dense: Tensor | None, dense_dim: int) -> Tensor:
     """An MLP's input: x [B, width] beside dense [B, dense_dim]."""
-    if dense is None:
-        if dense_dim:
-            raise ValueError(f"dense is missing, but the model was built with {dense_dim=}")
-        return x
-    check_tensor("dense", dense, FLOATS, x.device)
-    if dense.shape != (x.shape[0], dense_dim):
-        raise wrong_shape("dense", dense, f"[B, dense_dim] = [{x.shape[0]}, {dense_dim}]")
-    return torch.cat([x, dense.to(x.dtype)], 1)
+    return torch.cat([x, checked_dense(dense, x, "dense_dim", dense_dim)], 1) if dense_dim else x

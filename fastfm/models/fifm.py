@@ -10,9 +10,8 @@ from fastfm import ops
 from fastfm.layers import MLP, SEFM
 from fastfm.layers.features import Features
 from fastfm.layers.mlp import Activation, through_head
-from fastfm.models.base import join_dense, refuse_dense
+from fastfm.models.base import join_dense
 from fastfm.models.gated import AttentionScores, GatedModel
-from fastfm.ops.checks import whole
 
 CHANNELS = ("bit", "vector")
 
@@ -35,12 +34,13 @@ class FIFM(GatedModel):
         head_dim: int | None = None,
         reduction: int = 3,
         channels: Iterable[str] = CHANNELS,
+        linear_dense_dim: int = 0,
         num_fields: int | None = None,
         pooling: str = "mean",
         sparse: bool = False,
     ) -> None:
         chosen = _channel_names(channels)
-        super().__init__(features, dim, num_fields, pooling, sparse)
+        super().__init__(features, dim, linear_dense_dim, num_fields, pooling, sparse)
         fields = self.num_fields
         self.bit = SEFM(fields, reduction) if "bit" in chosen else None
         self.bit_projection = nn.Parameter(torch.eye(fields)) if "bit" in chosen else None
@@ -61,11 +61,9 @@ class FIFM(GatedModel):
         return result, gate
 
     def gate(self, e: Tensor, dense: Tensor | None) -> Tensor:
-        refuse_dense(self, dense)
         return self.fm_and_gate(e, None)[1]
 
     def logits(self, e: Tensor, first: Tensor, dense: Tensor | None) -> Tensor:
-        refuse_dense(self, dense)
         return self.fm_and_gate(e, first)[0]
 
 
@@ -86,6 +84,7 @@ class DeepFIFM(FIFM):
         batch_norm: bool = False,
         activation: Activation = "relu",
         dense_dim: int = 0,
+        linear_dense_dim: int = 0,
         num_fields: int | None = None,
         pooling: str = "mean",
         sparse: bool = False,
@@ -97,17 +96,14 @@ class DeepFIFM(FIFM):
             head_dim=head_dim,
             reduction=reduction,
             channels=channels,
+            linear_dense_dim=linear_dense_dim,
             num_fields=num_fields,
             pooling=pooling,
             sparse=sparse,
         )
-        self.dense_dim = whole("dense_dim", dense_dim, least=0)
-        width = self.num_fields * dim + dense_dim
+        width = self.num_fields * dim + self.take_dense(dense_dim)
         self.mlp = MLP(width, hidden, dropout=dropout, batch_norm=batch_norm, activation=activation)
         self.head = nn.Linear(self.mlp.out_features, 1, bias=False)
-
-    def gate(self, e: Tensor, dense: Tensor | None) -> Tensor:
-        return super().gate(e, None)  # `dense` has no part in it.
 
     def logits(self, e: Tensor, first: Tensor, dense: Tensor | None) -> Tensor:
         result, gate = self.fm_and_gate(e, first)

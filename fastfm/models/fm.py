@@ -2,20 +2,14 @@
 
 from torch import Tensor
 
-from fastfm.models.base import PairModel, refuse_dense
+from fastfm.models.base import PairModel
 
 
 class FM(PairModel):
     """logit = bias + sum_i w_i x_i + sum_{i<j} <e_i, e_j>, where e_i = x_i v_i."""
 
-    def forward(
-        self,
-        ids: Tensor,
-        values: Tensor | None = None,
-        offsets: Tensor | None = None,
-        *,
-        dense: Tensor | None = None,
+    def terms(
+        self, ids: Tensor, values: Tensor | None, offsets: Tensor | None, dense: Tensor | None
     ) -> Tensor:
-        refuse_dense(self, dense)
         pairs, first = self.interact(ids, values, offsets)
         return first + pairs.sum(1)

@@ -1,32 +1,17 @@
 """What FIFM, IFM and their relatives share: an FM whose fields are weighed anew in each sample."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 
 from torch import Tensor, nn
 
 from fastfm import ops
 from fastfm.layers import FieldAttention
-from fastfm.layers.features import Features
 from fastfm.layers.mlp import through_head
-from fastfm.models.base import PairModel
+from fastfm.models.base import FieldModel
 
 
-class GatedModel(PairModel, ABC):
+class GatedModel(FieldModel):
     """logit = bias + sum_i m_i w_i x_i + sum_{i<j} m_i m_j <e_i, e_j>, with a gate m [B, F]."""
-
-    weighs_fields = True
-
-    def __init__(
-        self, features: Features, dim: int, num_fields: int | None, pooling: str, sparse: bool
-    ) -> None:
-        super().__init__(features, dim, num_fields=num_fields, pooling=pooling, sparse=sparse)
-        fields = self.embedding.layout.num_fields
-        if fields is None:
-            raise ValueError(
-                f"{type(self).__name__} weighs fields, so it needs num_fields, "
-                "or features as a list of field sizes"
-            )
-        self.num_fields = fields
 
     @abstractmethod
     def gate(self, e: Tensor, dense: Tensor | None) -> Tensor:
@@ -36,16 +21,11 @@ class GatedModel(PairModel, ABC):
         """[B], without the bias. `first` [B, F] holds each field's w x."""
         return ops.gated_fm(e, self.gate(e, dense), first)
 
-    def forward(
-        self,
-        ids: Tensor,
-        values: Tensor | None = None,
-        offsets: Tensor | None = None,
-        *,
-        dense: Tensor | None = None,
+    def terms(
+        self, ids: Tensor, values: Tensor | None, offsets: Tensor | None, dense: Tensor | None
     ) -> Tensor:
         e, first = self.embedding(ids, values, offsets), self.linear(ids, values, offsets)
-        return self.logits(e, first.squeeze(2), dense) + self.bias
+        return self.logits(e, first.squeeze(2), dense)
 
     def field_importance(
         self,
@@ -56,7 +36,7 @@ class GatedModel(PairModel, ABC):
         dense: Tensor | None = None,
     ) -> Tensor:
         """[B, F]: the gate m with which `forward` weighs each field of each sample."""
-        return self.gate(self.embedding(ids, values, offsets), dense)
+        return self.gate(self.embedding(ids, values, offsets), self.for_mlp(dense))
 
 
 class AttentionScores(nn.Module):

@@ -9,7 +9,6 @@ from fastfm.layers.features import Features
 from fastfm.layers.mlp import Activation, through_head
 from fastfm.models.base import join_dense
 from fastfm.models.gated import AttentionScores, GatedModel
-from fastfm.ops.checks import whole
 
 
 class MLPGatedModel(GatedModel):
@@ -25,13 +24,13 @@ class MLPGatedModel(GatedModel):
         batch_norm: bool = False,
         activation: Activation = "relu",
         dense_dim: int = 0,
+        linear_dense_dim: int = 0,
         num_fields: int | None = None,
         pooling: str = "mean",
         sparse: bool = False,
     ) -> None:
-        super().__init__(features, dim, num_fields, pooling, sparse)
-        self.dense_dim = whole("dense_dim", dense_dim, least=0)
-        width = self.num_fields * dim + dense_dim
+        super().__init__(features, dim, linear_dense_dim, num_fields, pooling, sparse)
+        width = self.num_fields * dim + self.take_dense(dense_dim)
         self.mlp = MLP(width, hidden, dropout=dropout, batch_norm=batch_norm, activation=activation)
         self.head = nn.Linear(self.mlp.out_features, self.num_fields, bias=False)
 
@@ -61,6 +60,7 @@ class DIFM(MLPGatedModel):
         batch_norm: bool = False,
         activation: Activation = "relu",
         dense_dim: int = 0,
+        linear_dense_dim: int = 0,
         num_fields: int | None = None,
         pooling: str = "mean",
         sparse: bool = False,
@@ -73,6 +73,7 @@ class DIFM(MLPGatedModel):
             batch_norm=batch_norm,
             activation=activation,
             dense_dim=dense_dim,
+            linear_dense_dim=linear_dense_dim,
             num_fields=num_fields,
             pooling=pooling,
             sparse=sparse,

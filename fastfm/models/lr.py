@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fastfm.layers.features import Features
-from fastfm.models.base import Model, refuse_dense
+from fastfm.models.base import Model
 
 
 class LR(Model):
@@ -17,19 +17,14 @@ class LR(Model):
         features: Features,
         dim: int = 16,
         *,
+        linear_dense_dim: int = 0,
         num_fields: int | None = None,
         pooling: str = "mean",
         sparse: bool = False,
     ) -> None:
-        super().__init__(features, num_fields, pooling, sparse)
+        super().__init__(features, linear_dense_dim, num_fields, pooling, sparse)
 
-    def forward(
-        self,
-        ids: Tensor,
-        values: Tensor | None = None,
-        offsets: Tensor | None = None,
-        *,
-        dense: Tensor | None = None,
+    def terms(
+        self, ids: Tensor, values: Tensor | None, offsets: Tensor | None, dense: Tensor | None
     ) -> Tensor:
-        refuse_dense(self, dense)
-        return self.linear.sum(ids, values, offsets).squeeze(1) + self.bias
+        return self.linear.sum(ids, values, offsets).squeeze(1)

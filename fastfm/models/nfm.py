@@ -9,7 +9,6 @@ from fastfm.layers import MLP
 from fastfm.layers.features import Features
 from fastfm.layers.mlp import Activation, BatchNorm, dropout_stage, stages, through_head
 from fastfm.models.base import PairModel, join_dense
-from fastfm.ops.checks import whole
 
 
 class NFM(PairModel):
@@ -31,30 +30,31 @@ class NFM(PairModel):
         activation: Activation = "relu",
         head: str = "linear",
         dense_dim: int = 0,
+        linear_dense_dim: int = 0,
         num_fields: int | None = None,
         pooling: str = "mean",
         sparse: bool = False,
     ) -> None:
         if head not in ("linear", "sum"):
             raise ValueError(f'head must be "linear" or "sum", not {head!r}')
-        super().__init__(features, dim, num_fields=num_fields, pooling=pooling, sparse=sparse)
-        self.dense_dim = whole("dense_dim", dense_dim, least=0)
+        super().__init__(
+            features,
+            dim,
+            linear_dense_dim=linear_dense_dim,
+            num_fields=num_fields,
+            pooling=pooling,
+            sparse=sparse,
+        )
         self.pool = stages(
             norm=BatchNorm(dim) if batch_norm else None,
             dropout=dropout_stage("pool_dropout", pool_dropout),
         )
-        self.mlp = MLP(
-            dim + dense_dim, hidden, dropout=dropout, batch_norm=batch_norm, activation=activation
-        )
+        width = dim + self.take_dense(dense_dim)
+        self.mlp = MLP(width, hidden, dropout=dropout, batch_norm=batch_norm, activation=activation)
         self.head = nn.Linear(self.mlp.out_features, 1, bias=False) if head == "linear" else None
 
-    def forward(
-        self,
-        ids: Tensor,
-        values: Tensor | None = None,
-        offsets: Tensor | None = None,
-        *,
-        dense: Tensor | None = None,
+    def terms(
+        self, ids: Tensor, values: Tensor | None, offsets: Tensor | None, dense: Tensor | None
     ) -> Tensor:
         pairs, first = self.interact(ids, values, offsets)
         x = join_dense(self.pool(pairs), dense, self.dense_dim)

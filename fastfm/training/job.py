@@ -51,7 +51,7 @@ def train_and_test(
         for part, samples in parts.items()
     }
     num_fields = None
-    if recipe.model.weighs_fields:
+    if recipe.model.uses_fields:
         fields = FieldOrder(parts["training"], vocabulary)
         num_fields = fields.count
         parts = {part: fields.arrange(samples, part) for part, samples in parts.items()}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from fastfm.models import AFM, DIFM, FIFM, FM, IFM, LR, NFM, DeepFIFM, Model
+from fastfm.models import AFM, DIFM, FIFM, FM, IFM, LR, NFM, DeepFIFM, DeepFM, Model
 from fastfm.training.loop import Settings
 
 
@@ -25,6 +25,7 @@ RECIPES = {
     "fm": Recipe(FM),
     # The NFM paper's regularisation; the class's two plain layers overfit sooner.
     "nfm": Recipe(NFM, {"hidden": (64,), "batch_norm": True, "pool_dropout": 0.5, "dropout": 0.2}),
+    "deepfm": Recipe(DeepFM),
     "afm": Recipe(AFM),
     "fifm": Recipe(FIFM),
     # These two also overfit with their classes' wider layers.

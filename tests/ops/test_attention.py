@@ -1,13 +1,12 @@
 """What is particular to field_attention and pair_attention."""
 
 import math
-from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
 import torch
 from op_cases import CASES, DTYPES, assert_matches_reference, cases, leaves
-from peer_steps.deepctr import import_offline
+from peer_cases import peer
 
 import fastfm
 from fastfm import ops, reference
@@ -58,14 +57,12 @@ def test_field_attention_against_torchs(target, residual, scale):
 
 @pytest.fixture
 def deepctr():
-    if not find_spec("deepctr_torch"):
-        pytest.skip("needs deepctr-torch, which `make test` installs")
-    return import_offline().layers
+    return peer("deepctr_torch.layers")
 
 
-def assert_same_as_peer(ours, theirs, x, peer):
+def assert_same_as_peer(ours, theirs, x, layer):
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
-    inputs, upstream = [x, *peer.parameters()], torch.randn_like(ours)
+    inputs, upstream = [x, *layer.parameters()], torch.randn_like(ours)
     got, want = (torch.autograd.grad(result, inputs, upstream) for result in (ours, theirs))
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
 
@@ -73,19 +70,19 @@ def assert_same_as_peer(ours, theirs, x, peer):
 @pytest.mark.parametrize("use_res", [False, True])
 @pytest.mark.parametrize("scaling", [False, True])
 def test_same_as_deepctrs_interacting_layer(kernel, deepctr, use_res, scaling):
-    peer = deepctr.InteractingLayer(12, 3, use_res, scaling, device=kernel.device)
+    layer = deepctr.InteractingLayer(12, 3, use_res, scaling, device=kernel.device)
     x = (6 * torch.randn(5, 9, 12, device=kernel.device)).requires_grad_()
-    weights = peer.W_Query, peer.W_key, peer.W_Value, peer.W_Res if use_res else None
+    weights = layer.W_Query, layer.W_key, layer.W_Value, layer.W_Res if use_res else None
     ours = ops.field_attention(x, *weights, heads=3, scale=None if scaling else 1)
-    assert_same_as_peer(ours, peer(x), x, peer)
+    assert_same_as_peer(ours, layer(x), x, layer)
 
 
 def test_same_as_deepctrs_afm_layer(kernel, deepctr):
-    peer = deepctr.AFMLayer(10, attention_factor=4, device=kernel.device)
-    torch.nn.init.normal_(peer.attention_b)
+    layer = deepctr.AFMLayer(10, attention_factor=4, device=kernel.device)
+    torch.nn.init.normal_(layer.attention_b)
     x = torch.randn(5, 9, 10, device=kernel.device, requires_grad=True)
-    pooled = ops.pair_attention(x, peer.attention_W, peer.attention_b, peer.projection_h[:, 0])
-    assert_same_as_peer(pooled @ peer.projection_p, peer(x.split(1, dim=1)), x, peer)
+    pooled = ops.pair_attention(x, layer.attention_W, layer.attention_b, layer.projection_h[:, 0])
+    assert_same_as_peer(pooled @ layer.projection_p, layer(x.split(1, dim=1)), x, layer)
 
 
 @each_op

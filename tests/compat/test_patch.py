@@ -1,0 +1,347 @@
+"""fastfm.patch, against the real packages."""
+
+import copy
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from peer_cases import (
+    FUXICTR,
+    PATCHED,
+    SIZES,
+    TORCHFM,
+    deepctr_batch,
+    deepctr_model,
+    field_ids,
+    fuxictr_model,
+    peer,
+    torchfm_model,
+)
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import fastfm
+
+each_case = pytest.mark.parametrize("case", PATCHED)
+
+
+def original_and_patched(case, device="cpu"):
+    original, inputs = PATCHED[case][0]()
+    inputs = tree_map_only(
+        torch.Tensor, lambda x: x.detach().to(device).requires_grad_(x.requires_grad), inputs
+    )
+    patched = copy.deepcopy(original.to(device))
+    assert fastfm.patch(patched)
+    return original, patched, inputs
+
+
+def results(module, inputs):
+    """The output, then all gradients."""
+    output = module(*inputs)
+    leaves = [x for x in (*tree_leaves(inputs), *module.parameters()) if x.requires_grad]
+    upstream = torch.linspace(-1, 2, output.numel()).view(output.shape).to(output)
+    gradients = torch.autograd.grad(output, leaves, upstream)
+    return [output, *(gradient.to_dense() for gradient in gradients)]
+
+
+def assert_same(got, want):
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=2e-5)
+
+
+@each_case
+@pytest.mark.parametrize("training", [False, True])
+def test_same_outputs_and_gradients(fused, case, training):
+    original, patched, inputs = original_and_patched(case, fused.device)
+    assert_same(results(patched.train(training), inputs), results(original.train(training), inputs))
+    ran = [name for name in fused.launches if name.startswith(PATCHED[case][1])]
+    assert len(ran) >= 2  # forward and backward
+    with torch.no_grad():
+        assert_same(patched(*inputs), original(*inputs))
+    assert_same(patched.state_dict(), original.state_dict())
+
+
+@each_case
+def test_keeps_parameters_keys_mode_and_hooks(case):
+    module, inputs = PATCHED[case][0]()
+    kind, parameters, state = type(module), [*module.parameters()], module.state_dict()
+    calls = []
+    module.eval().register_forward_hook(lambda *_: calls.append("hook"))
+    names = fastfm.patch(module)
+    module(*inputs)
+    assert calls == ["hook"]
+    assert isinstance(module, kind)
+    assert not any(child.training for child in module.modules())
+    assert [*map(id, module.parameters())] == [*map(id, parameters)]
+    assert list(module.state_dict()) == list(state)
+    module.load_state_dict(state)
+    PATCHED[case][0]()[0].load_state_dict(module.state_dict())
+
+    assert names == [n for n, m in module.named_modules() if type(m).__name__.startswith("Fused")]
+    assert fastfm.patch(module) == []
+
+
+@each_case
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_copies_are_patched_and_apart(cpp, case, clone):
+    _, patched, inputs = original_and_patched(case)
+    expected = patched.eval()(*inputs)
+    twin = clone(patched)
+    for parameter in patched.parameters():
+        parameter.detach().zero_()
+    cpp.launches.clear()
+    assert torch.equal(twin(*inputs), expected)
+    assert cpp.launches
+
+
+def test_a_pickle_opens_in_a_new_process(tmp_path):
+    _, patched, (ids,) = original_and_patched("torchfm-NFM")
+    torch.save((patched.eval(), ids, patched(ids)), tmp_path / "model.pt")
+    code = (
+        "import torch; model, ids, expected = torch.load('model.pt', weights_only=False);"
+        "assert torch.equal(model(ids), expected); print(type(model).__name__)"
+    )
+    name = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert name.strip() == "FusedNeuralFactorizationMachineModel"
+
+
+def test_a_replica_uses_its_own_weights():
+    """As DataParallel makes them."""
+    _, patched, (x,) = original_and_patched("deepctr-interacting")
+    replica = patched._replicate_for_data_parallel()
+    for name, parameter in patched.named_parameters():
+        setattr(replica, name, 0 * parameter)
+    assert not replica(x).any()
+
+
+@pytest.mark.parametrize("name", ["fm", "nfm", "deepfm"])
+def test_torchfms_lookup_and_interaction_are_one_kernel(cpp, name):
+    model = torchfm_model(name)
+    assert fastfm.patch(model)[0] == ""
+    with torch.no_grad():
+        model(field_ids())
+    assert cpp.launches == ["lookup_forward"] * (2 if name == "deepfm" else 1)
+
+
+@pytest.mark.parametrize("case", ["torchfm-NFM", "torchfm-AFM", "deepctr-senet", "deepctr-AFM"])
+@pytest.mark.parametrize("hooked_first", [False, True])
+def test_a_hook_on_any_child_still_acts(case, hooked_first):
+    for name, _ in PATCHED[case][0]()[0].named_modules():
+        original, inputs = PATCHED[case][0]()
+        patched = copy.deepcopy(original)
+        if not hooked_first:
+            fastfm.patch(patched)
+        for module in original, patched:
+            module.get_submodule(name).register_forward_hook(lambda _, __, output: output * 1.5)
+        fastfm.patch(patched)
+        assert_same(results(patched, inputs), results(original, inputs))
+
+
+@pytest.mark.parametrize(
+    "change", [lambda m: prune.l1_unstructured(m, "weight", 0.5), parametrizations.weight_norm]
+)
+def test_a_table_whose_weight_is_computed(change):
+    original, patched, inputs = original_and_patched("torchfm-FM")
+    for model in original, patched:
+        change(model.embedding.embedding)
+        for parameter in model.parameters():
+            parameter.detach().add_(0.1)
+    assert_same(results(patched, inputs), results(original, inputs))
+
+
+def test_subclasses():
+    class Renamed(peer(TORCHFM).FactorizationMachine):
+        pass
+
+    class Changed(Renamed):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    wrapped = Renamed()
+    wrapped.forward = lambda x: x
+    modules = {"renamed": Renamed(), "changed": Changed(), "wrapped": wrapped}
+    assert fastfm.patch(nn.ModuleDict(modules)) == ["renamed"]
+    assert isinstance(modules["renamed"], Renamed)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: peer(FUXICTR).SqueezeExcitation(4, excitation_activation="Sigmoid"),
+        lambda: peer(FUXICTR).InnerProductInteraction(4, "inner_product"),
+        lambda: peer(TORCHFM).AttentionalFactorizationMachine(4, 3, (0.2, 0)),
+        lambda: peer(TORCHFM).FeaturesEmbedding([2, 0, 3], 4),
+        lambda: nn.EmbeddingBag(5, 2, mode="max"),
+        lambda: nn.EmbeddingBag(5, 2, max_norm=1),
+        lambda: nn.EmbeddingBag(5, 2, sparse=True).half(),
+        lambda: parametrizations.weight_norm(nn.EmbeddingBag(5, 2)),
+        lambda: fastfm.NFM(SIZES),
+    ],
+)
+def test_what_we_do_not_compute_is_left_alone(make):
+    assert fastfm.patch(make()) == []
+
+
+@pytest.mark.parametrize(
+    "x", [torch.ones(2, 3, 4, 5), torch.ones(2, 3, 4).long(), torch.ones(2, 3, 0)]
+)
+def test_other_inputs_run_the_peers_code(x):
+    original, patched, _ = original_and_patched("torchfm-fm")
+    assert torch.equal(patched(x=x), original(x))
+
+
+def test_torchfms_afm_drops_out_as_before():
+    original, ids = torchfm_model("afm", dropout=0.5).eval(), field_ids()
+    patched = copy.deepcopy(original)
+    assert "afm" in fastfm.patch(patched)
+    outputs = [(torch.manual_seed(1), model(ids))[1] for model in (original, patched)]
+    assert_same(*outputs)
+
+
+@pytest.mark.parametrize("case", ["torchfm-FM", "torchfm-WD"])
+def test_an_id_past_its_field_is_an_error(case):
+    _, patched, _ = original_and_patched(case)
+    with pytest.raises(IndexError, match="id 3 in field 0"):
+        patched(torch.tensor([[3, 0, 0, 0]]))
+
+
+@pytest.mark.parametrize(
+    ("case", "scores"),
+    [("deepctr-interacting", "normalized_att_scores"), ("deepctr-afm", "normalized_att_score")],
+)
+def test_deepctrs_scores_are_right_or_absent(case, scores):
+    original, patched, inputs = original_and_patched(case)
+    with fastfm.use_backend("reference"):
+        assert torch.equal(patched(*inputs), original(*inputs))
+    assert torch.equal(getattr(patched, scores), getattr(original, scores))
+    patched(*inputs)
+    assert not hasattr(patched, scores)
+
+
+@pytest.mark.parametrize(
+    "case", [c for c in PATCHED if c.islower() and c != "bag-sum"] + ["torchfm-NFM"]
+)
+def test_compiles_whole(cpp, case):
+    torch.compiler.reset()
+    original, patched, inputs = original_and_patched(case)
+    patched.compile(fullgraph=True, backend="aot_eager")
+    assert_same(results(patched, inputs), results(original, inputs))
+
+
+@pytest.mark.parametrize("case", ["torchfm-fm", "deepctr-senet", "bag-mean"])
+def test_exports_as_the_peers_own_code(case):
+    original, patched, inputs = original_and_patched(case)
+    program = torch.export.export(patched, inputs)
+    assert "torch.ops.fastfm" not in program.graph_module.code
+    assert_same(program.module()(*inputs), original(*inputs))
+
+
+def fit_deepctr(model, optimizer="adam"):
+    torch.manual_seed(1)
+    batch = deepctr_batch(model, 300)
+    model.compile(optimizer, "binary_crossentropy")
+    return model.fit(batch, (batch["c1"] % 2).astype("float32"), epochs=3).history["loss"]
+
+
+@pytest.mark.parametrize("name", ["NFM", "DeepFM", "AFM", "IFM", "DIFM", "FiBiNET", "AutoInt"])
+def test_trains_in_deepctrs_fit(name):
+    original, patched = (deepctr_model(name, ("dense", "mean")) for _ in range(2))
+    assert fastfm.patch(patched)
+    losses = fit_deepctr(patched)
+    assert losses == pytest.approx(fit_deepctr(original), rel=1e-3)
+    assert losses[-1] < losses[0]
+
+
+def test_trains_in_fuxictrs_fit(tmp_path):
+    """Its optimiser is made before the patch."""
+    ids = field_ids(64)
+    batches = [{f"c{i}": column for i, column in enumerate(ids.T)} | {"label": ids[:, 1] % 2}] * 5
+    predictions = []
+    for patched in False, True:
+        torch.manual_seed(0)
+        model = fuxictr_model(tmp_path)
+        before = model.predict(batches)
+        if patched:
+            assert fastfm.patch(model) == ["reweight", "fm.fm_layer"]
+        model.fit(batches, validation_data=batches)
+        predictions.append(model.predict(batches))
+    assert predictions[1] == pytest.approx(predictions[0], abs=1e-4)
+    assert predictions[1] != pytest.approx(before, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["fm", "nfm", "deepfm", "afm"])
+@pytest.mark.parametrize("patched_before", [False, True])
+def test_sparse_torchfm(fused, name, patched_before):
+    original, ids = torchfm_model(name).to(fused.device), field_ids().to(fused.device)
+    patched = copy.deepcopy(original)
+    if patched_before:
+        fastfm.patch(patched)
+    assert {"embedding.embedding", "linear.fc"} <= set(fastfm.patch(patched, sparse=True))
+    assert fastfm.patch(patched, sparse=True) == []
+    for model, kind in (original, torch.optim.SGD), (patched, fastfm.optim.SGD):
+        model(ids).sum().backward()
+        kind(model.parameters(), lr=0.1).step()
+    assert patched.embedding.embedding.weight.grad.is_sparse
+    assert patched.linear.fc.weight.grad.is_sparse
+    assert_same(patched.state_dict(), original.state_dict())
+
+
+NO_L2 = {"l2_reg_embedding": 0, "l2_reg_linear": 0}
+
+
+def test_sparse_deepctr_trains_in_its_fit():
+    model = deepctr_model("NFM", ("dense", "mean"), l2_reg_dnn=1e-4, **NO_L2)
+    fastfm.patch(model, sparse=True)
+    losses = fit_deepctr(model, fastfm.optim.Adam(model.parameters(), lr=0.01))
+    assert losses[-1] < losses[0]
+    assert all(table.weight.grad.is_sparse for table in model.embedding_dict.values())
+
+
+def compiled_with_adam():
+    model = deepctr_model("NFM", **NO_L2)
+    model.compile("adam", "binary_crossentropy")
+    return model
+
+
+def regularised_fuxictr(folder):
+    model = fuxictr_model(folder, embedding_regularizer=0.01)
+    type(model).train_step = lambda self, batch: None
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda _: deepctr_model("NFM"), "l2_reg_embedding=0"),
+        (lambda _: deepctr_model("NFM", l2_reg_embedding=0), "l2_reg_linear=0"),
+        (lambda _: compiled_with_adam(), "torch's Adam"),
+        (fuxictr_model, "clip_grad_norm_"),
+        (regularised_fuxictr, "embedding_regularizer"),
+        (lambda _: torchfm_model("fm").bfloat16(), "embedding.embedding .* torch.bfloat16"),
+        (
+            lambda _: nn.Sequential(nn.EmbeddingBag(3, 2), nn.EmbeddingBag(3, 2, mode="max")),
+            "1 .* mode",
+        ),
+    ],
+)
+def test_sparse_is_refused_by_its_cause_and_changes_nothing(tmp_path, make, cause):
+    model = make(tmp_path)
+    before = [(type(m), getattr(m, "sparse", None)) for m in model.modules()]
+    with pytest.raises(ValueError, match=cause):
+        fastfm.patch(model, sparse=True)
+    assert [(type(m), getattr(m, "sparse", None)) for m in model.modules()] == before
+
+
+def test_imports_no_peer():
+    code = "import sys, fastfm; fastfm.patch(fastfm.FM(2), sparse=True); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "fastfm.compat.torchfm" in loaded
+    assert not {"torchfm", "deepctr_torch", "fuxictr"} & set(loaded)
+
+
+@pytest.mark.parametrize("function", [fastfm.patch, fastfm.convert])
+def test_needs_a_module(function):
+    with pytest.raises(TypeError, match="model must be an nn"):
+        function({})
