@@ -220,7 +220,7 @@ def test_gradients_are_sparse_unless_whole_tables_decay(l2, sparse):
 
 @pytest.mark.parametrize(
     ("model", "fields", "dim", "batch"),
-    [(fastfm.FM, 200, 16, 4096), (fastfm.FIFM, 200, 4, 838), (fastfm.AFM, 39, 128, 2757)],
+    [(fastfm.DeepFM, 200, 16, 4096), (fastfm.FIFM, 200, 4, 838), (fastfm.AFM, 39, 128, 2757)],
 )
 def test_only_attention_limits_the_batch(model, fields, dim, batch):
     assert _fitting(model([2] * fields, dim), 4096) == batch

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from fastfm import optim
 from fastfm.data.samples import Samples
+from fastfm.layers import FieldAttention, PairAttention
 from fastfm.models import Model
 from fastfm.models.base import PairModel
 from fastfm.training.step import TrainStep
@@ -108,8 +109,9 @@ def evaluate(model: Model, task: Task, samples: Samples) -> Metrics:
 
 
 def _fitting(model: Model, batch_size: int) -> int:
-    """The batch size, or a smaller one if the model has very many fields, or very wide ones."""
-    if not (isinstance(model, PairModel) and model.weighs_fields):
+    """The batch size, or a smaller one if the model attends to very many or very wide fields."""
+    attends = any(isinstance(m, FieldAttention | PairAttention) for m in model.modules())
+    if not (attends and isinstance(model, PairModel)):
         return batch_size
     fields, dim = model.embedding.layout.num_fields or 1, max(16, model.embedding.embedding_dim)
     return max(1, min(batch_size, MAX_PAIR_NUMBERS // (fields**2 * dim)))
