@@ -24,7 +24,7 @@ COLUMNS = [
     *("peer", "version", "job", "workload", "batch"),
     *("ours_us", "peer_us", "speedup", "note", "hardware"),
 ]
-LINE = "{peer:<9}{version:<9}{job:<32}{ours_us:>10}{peer_us:>11}{speedup:>9}  {note}"
+LINE = "{peer:<9}{version:<12}{job:<34}{ours_us:>10}{peer_us:>11}{speedup:>9}  {note}"
 
 
 @dataclass(frozen=True)

@@ -144,7 +144,7 @@ TORCHFM = {
     **{f"{name} prediction": prediction(build) for name, build in _MODELS.items()},
     **{f"{name} step": step(build) for name, build in _MODELS.items()},
     "NFM step, sparse": sparse_step(_MODELS["NFM"], _patched_sparse, fused=False),
-    "NFM step, sparse (2)": sparse_step(_MODELS["NFM"], _patched_sparse, fused=True),
+    "NFM step, sparse, fused peer": sparse_step(_MODELS["NFM"], _patched_sparse, fused=True),
 }
 DEEPCTR = {
     **_layers(
@@ -157,7 +157,7 @@ DEEPCTR = {
     ),
     **{f"{name} step": step(_deepctr(name)) for name in ("NFM", "DIFM")},
     "NFM step, converted": sparse_step(_deepctr("NFM"), _converted, fused=False),
-    "NFM step, converted (2)": sparse_step(_deepctr("NFM"), _converted, fused=True),
+    "NFM step, converted, fused peer": sparse_step(_deepctr("NFM"), _converted, fused=True),
 }
 FUXICTR = _layers(
     "fuxictr.pytorch.layers",

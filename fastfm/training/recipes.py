@@ -25,10 +25,10 @@ RECIPES = {
     "fm": Recipe(FM),
     # The NFM paper's regularisation; the class's two plain layers overfit sooner.
     "nfm": Recipe(NFM, {"hidden": (64,), "batch_norm": True, "pool_dropout": 0.5, "dropout": 0.2}),
-    "deepfm": Recipe(DeepFM),
     "afm": Recipe(AFM),
     "fifm": Recipe(FIFM),
-    # These two also overfit with their classes' wider layers.
+    # These three also overfit with their classes' wider layers.
+    "deepfm": Recipe(DeepFM, {"hidden": (128, 128), "batch_norm": True, "dropout": 0.2}),
     "deepfifm": Recipe(DeepFIFM, {"hidden": (128, 128), "dropout": 0.0}),
     "ifm": Recipe(IFM, {"hidden": (64,)}),
     "difm": Recipe(DIFM),
