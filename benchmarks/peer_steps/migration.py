@@ -155,7 +155,7 @@ DEEPCTR = {
         InteractingLayer=(lambda sizes, dim: (dim,),),
         AFMLayer=(lambda sizes, dim: (dim,), _list_of_embeddings),
     ),
-    **{f"{name} step": step(_deepctr(name)) for name in ("NFM", "DIFM")},
+    **{f"{name} step": step(_deepctr(name)) for name in ("NFM", "DeepFM", "IFM", "DIFM")},
     "NFM step, converted": sparse_step(_deepctr("NFM"), _converted, fused=False),
     "NFM step, converted, fused peer": sparse_step(_deepctr("NFM"), _converted, fused=True),
 }

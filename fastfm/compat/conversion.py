@@ -28,6 +28,8 @@ def convert(model: nn.Module, sparse: bool = False) -> Model:
         )
     for name, module in model.named_modules():
         _check_unchanged(name or "the model", module)
+        if module.training != model.training:
+            raise CannotConvert(name, "its mode is not the model's; call train() or eval() first")
     with torch.no_grad():
         return converter(model, sparse).train(model.training)
 
@@ -37,5 +39,7 @@ def _check_unchanged(name: str, module: nn.Module) -> None:
         raise CannotConvert(name, "it has a forward of its own")
     if module._forward_hooks or module._forward_pre_hooks:
         raise CannotConvert(name, "its forward hooks may change the result; remove them first")
-    if getattr(module, "max_norm", None) is not None:
-        raise CannotConvert(name, "our tables have no max_norm")
+    if isinstance(module, nn.Embedding) and (
+        module.max_norm is not None or module.padding_idx is not None or module.scale_grad_by_freq
+    ):
+        raise CannotConvert(name, "our tables have no max_norm, padding_idx or scale_grad_by_freq")

@@ -61,19 +61,28 @@ RULES = {
 def check_sparse(module: Any) -> str | None:
     if not author(module, "get_regularization_loss").startswith("deepctr_torch."):
         return None
-    tables = {id(m.weight) for m in module.modules() if isinstance(m, torch.nn.Embedding)}
+    children = module.named_modules()
+    tables = {id(m.weight): name for name, m in children if isinstance(m, torch.nn.Embedding)}
     for weights, l1, l2 in module.regularization_weight:
-        # A weight may come with its name.
-        penalised = {id(w[1] if isinstance(w, tuple) else w) for w in weights}
-        if (l1 > 0 or l2 > 0) and tables & penalised:
-            return (
-                "a penalty on whole tables makes their gradients dense; "
-                "build the model with l2_reg_embedding=0 and l2_reg_linear=0"
-            )
+        for weight in weights:
+            name = tables.get(id(weight[1] if isinstance(weight, tuple) else weight))
+            if name and (l1 > 0 or l2 > 0):
+                return (
+                    f"the penalty on all of {name} makes its gradient dense; build the model with "
+                    "l2_reg_embedding=0 and l2_reg_linear=0 or, where that leaves a penalty, "
+                    "take it out of model.regularization_weight"
+                )
     optimizer = getattr(module, "optim", None)
-    if isinstance(optimizer, torch.optim.Adam | torch.optim.RMSprop):
+    if optimizer is not None and not _takes_sparse_gradients(optimizer):
         return (
-            f"it was compiled with torch's {type(optimizer).__name__}, which refuses them; "
-            "compile it with fastfm.optim.Adam(model.parameters())"
+            f"it was compiled with torch's {type(optimizer).__name__}, which refuses them as it "
+            "is set up; compile it with fastfm.optim.Adam(model.parameters())"
         )
     return None
+
+
+def _takes_sparse_gradients(optimizer: Any) -> bool:
+    if not author(optimizer, "step").startswith("torch."):
+        return True
+    is_bare = not any(g.get("weight_decay") or g.get("fused") for g in optimizer.param_groups)
+    return is_bare and isinstance(optimizer, torch.optim.SGD | torch.optim.Adagrad)

@@ -40,8 +40,8 @@ def dense_names(columns: Any) -> list[str]:
 class DeepCTRInputs:
     """Turns a batch for a DeepCTR-Torch model into keywords for `fastfm.convert(model)`.
 
-    Call it with what the peer's forward takes, one matrix, or with what its `fit` takes, a dict or
-    a data frame of columns by name. It holds no reference to the peer.
+    Call it with what the peer's forward takes, one matrix, or with what its `fit` takes: columns
+    by name, or a list of them. Numbers get the model's dtype. It holds no reference to the peer.
     """
 
     def __init__(self, model: Any) -> None:
@@ -68,6 +68,7 @@ class DeepCTRInputs:
             zip(self.table_sizes, accumulate([0, *self.table_sizes.values()]), strict=False)
         )
         self.shares_tables = len(self.table_sizes) < len(self.fields)
+        self.dtype = model.embedding_dict[self.fields[0].table].weight.dtype
         self.pooling = "sum" if any(f.combiner == "sum" for f in self.fields) else "mean"
 
     def dense_columns(self, names: list[str]) -> list[int]:
@@ -83,8 +84,7 @@ class DeepCTRInputs:
         else:
             inputs = self._bags(columns, parts)
         if self.dense:
-            dense = torch.cat([columns[name] for name in self.dense], 1)
-            inputs["dense"] = dense if dense.is_floating_point() else dense.float()
+            inputs["dense"] = torch.cat([columns[name].to(self.dtype) for name in self.dense], 1)
         return inputs
 
     def _columns(self, batch: Any) -> Mapping[str, Tensor]:
@@ -97,6 +97,10 @@ class DeepCTRInputs:
                 )
             return {name: matrix[:, start:end] for name, (start, end) in self.spans.items()}
 
+        if isinstance(batch, list | tuple):
+            if len(batch) != len(self.spans):
+                raise ValueError(f"the batch must list the columns {list(self.spans)}")
+            batch = dict(zip(self.spans, batch, strict=True))
         columns = {}
         for name, (start, end) in self.spans.items():
             if name not in batch:
@@ -151,5 +155,5 @@ class DeepCTRInputs:
         ):
             ours = counts if self.pooling == "mean" else torch.ones_like(counts)
             values = ours.double() / torch.cat(divisors, 1).flatten()
-            inputs["values"] = values.repeat_interleave(counts)
+            inputs["values"] = values.to(self.dtype).repeat_interleave(counts)
         return inputs

@@ -41,7 +41,6 @@ def patch(model: nn.Module, *, sparse: bool = False) -> list[str]:
             changed.add(name)
         rule = RULES.get(author(module))
         if rule is not None and _is_untouched(module) and rule.fits(module):
-            rule.prepare(module)
             peer_class: type = type(module)
             module.__class__ = _patched_class(peer_class, author(module))
             changed.add(name)
@@ -75,7 +74,7 @@ def _patched_class(peer_class: Any, rule_name: str) -> Any:
         "forward": forward,
         "__reduce_ex__": reduce,
         "fastfm_rule": rule_name,
-        "__module__": __name__,
+        "__module__": peer_class.__module__,  # by which torch.fx knows not to trace into it
     }
     return type(peer_class)(f"Fused{peer_class.__name__}", (peer_class,), members)
 

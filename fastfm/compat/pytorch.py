@@ -27,6 +27,8 @@ RULES = {
 def check_sparse(module: nn.Module) -> str | None:
     if not isinstance(module, TABLES):
         return None
+    if not isinstance(module.weight, nn.Parameter):
+        return "its weight is computed, as by pruning or a parametrization"
     if module.weight.dtype.itemsize == 2:
         return f"torch cannot add sparse tensors of {module.weight.dtype}; use autocast instead"
     if module.scale_grad_by_freq:

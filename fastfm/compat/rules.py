@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from fastfm import ops
 from fastfm.layers.hooks import is_plain
@@ -19,12 +20,11 @@ class Rule:
 
     `fits(module)` says whether we compute the module's options. It is asked again at each call,
     since options and hooks can change. `forward` has the peer's own signature, and returns None to
-    leave an input to the peer's code. `prepare(module)` runs once.
+    leave an input to the peer's code.
     """
 
     forward: Callable[..., Tensor | None]
     fits: Callable[[Any], bool] = lambda module: True
-    prepare: Callable[[Any], None] = lambda module: None
 
 
 def full_name(kind: type) -> str:
@@ -40,13 +40,15 @@ def author(module: object, method: str = "forward") -> str:
 
 
 def has_kernel(x: object, ndim: int, dtypes: tuple[torch.dtype, ...]) -> bool:
-    """False also under use_backend("reference") and while exporting."""
+    """False also under use_backend("reference") and torch.func, and while exporting."""
     return (
         isinstance(x, Tensor)
         and x.dtype in dtypes
         and x.layout is torch.strided
         and not x.is_nested
         and x.ndim == ndim
+        and not torch._C._are_functorch_transforms_active()
+        and forward_ad._current_level < 0
         and choose_backend(x) != "reference"
     )
 

@@ -1,10 +1,13 @@
 """The rules for torchfm's layers, and for the models whose lookups and pair sums can be fused."""
 
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn import functional
 
 from fastfm import ops
@@ -15,51 +18,50 @@ from fastfm.layers.hooks import is_plain, runs_only_forward
 LAYERS, MODELS = "torchfm.layer", "torchfm.model"
 
 
-def field_sizes(layer: Any, table: nn.Embedding) -> list[int] | None:
+def layout_of(layer: Any, table: nn.Embedding) -> FieldLayout | None:
     """None unless the layer's offsets split the table into fields."""
-    starts = [*map(int, layer.offsets), table.weight.shape[0]]
+    return _layout((*np.asarray(layer.offsets).tolist(), table.weight.shape[0]))
+
+
+@cache
+def _layout(starts: tuple[int, ...]) -> FieldLayout | None:
     sizes = [end - start for start, end in pairwise(starts)]
-    return sizes if starts[0] == 0 and min(sizes) > 0 else None
+    return FieldLayout(sizes, None) if starts[0] == 0 and min(sizes) > 0 else None
 
 
-def _table_rule(child: str, forward: Any) -> Rule:
-    """For a layer whose table is this child."""
-
-    def fits(layer: Any) -> bool:
-        table = getattr(layer, child)
-        return (
-            is_plain(table, nn.Embedding)
-            and can_look_up(table)
-            and table.max_norm is None
-            and table.padding_idx is None
-            and not table.scale_grad_by_freq
-            and (hasattr(layer, "fastfm_layout") or field_sizes(layer, table) is not None)
-        )
-
-    def prepare(layer: Any) -> None:
-        layer.fastfm_layout = FieldLayout(field_sizes(layer, getattr(layer, child)) or (), None)
-
-    return Rule(forward, fits, prepare)
-
-
-def _lookup_options(layer: Any, table: nn.Embedding, x: Tensor) -> dict[str, Any] | None:
-    """None if the peer's code must take these ids, or the table has changed its size."""
-    layout = layer.fastfm_layout
-    if not are_ids(x) or x.shape[1] != layout.num_fields or table.weight.shape[0] != layout.rows:
-        return None
-    return {"field_starts": layout.field_starts(table.weight), "sparse": table.sparse}
-
-
-def _embedding(layer: Any, x: Tensor) -> Tensor | None:
-    options = _lookup_options(layer, layer.embedding, x)
-    return None if options is None else ops.embedding(x, layer.embedding.weight, **options)
-
-
-def _linear(layer: Any, x: Tensor) -> Tensor | None:
-    options = _lookup_options(layer, layer.fc, x)
+def _has_plain_table(layer: Any, table: nn.Embedding) -> bool:
     return (
-        None if options is None else ops.embedding_bag(x, layer.fc.weight, **options) + layer.bias
+        is_plain(table, nn.Embedding)
+        and can_look_up(table)
+        and table.max_norm is None
+        and table.padding_idx is None
+        and not table.scale_grad_by_freq
+        # A compiler cannot branch on the offsets. The lookup refuses any that are out of order.
+        and (is_compiling() or layout_of(layer, table) is not None)
     )
+
+
+def _look_up(op: Any, layer: Any, table: nn.Embedding, x: Tensor, **options: Any) -> Any:
+    """None if the peer's code must take these ids."""
+    if not are_ids(x) or x.shape[1] != len(layer.offsets):
+        return None
+    weight = table.weight
+    if is_compiling():
+        starts = torch.as_tensor(layer.offsets, device=weight.device)
+        options["field_starts"] = functional.pad(starts, (0, 1), value=weight.shape[0])
+    elif layout := layout_of(layer, table):
+        options["field_starts"] = layout.field_starts(weight)
+    # torchfm copies the ids, so its users may refill their buffer before the backward.
+    return op(x.clone() if torch.is_grad_enabled() else x, weight, sparse=table.sparse, **options)
+
+
+def _embedding(layer: Any, x: Tensor) -> Any:
+    return _look_up(ops.embedding, layer, layer.embedding, x)
+
+
+def _linear(layer: Any, x: Tensor) -> Any:
+    sums = _look_up(ops.embedding_bag, layer, layer.fc, x)
+    return None if sums is None else sums + layer.bias
 
 
 def _fm(layer: Any, x: Tensor) -> Tensor | None:
@@ -84,9 +86,6 @@ def _afm(layer: Any, x: Tensor) -> Tensor | None:
     return result
 
 
-_EMBEDDING, _LINEAR = _table_rule("embedding", _embedding), _table_rule("fc", _linear)
-
-
 def _can_skip(layer: Any, name: str) -> bool:
     """Whether this child is patched, is torchfm's layer of that name, and has no hooks."""
     return getattr(layer, "fastfm_rule", None) == f"{LAYERS}.{name}" and runs_only_forward(layer)
@@ -98,9 +97,12 @@ def _can_fuse(model: Any, fm: Any) -> bool:
         _can_skip(embedding, "FeaturesEmbedding")
         and _can_skip(linear, "FeaturesLinear")
         and _can_skip(fm, "FactorizationMachine")
-        and _EMBEDDING.fits(embedding)
-        and _LINEAR.fits(linear)
-        and embedding.fastfm_layout.features == linear.fastfm_layout.features
+        and _has_plain_table(embedding, embedding.embedding)
+        and _has_plain_table(linear, linear.fc)
+        and (
+            is_compiling()
+            or layout_of(embedding, embedding.embedding) is layout_of(linear, linear.fc)
+        )
         and embedding.embedding.sparse == linear.fc.sparse
         and embedding.embedding.weight.dtype == linear.fc.weight.dtype
         and linear.fc.weight.shape[1] == 1
@@ -109,12 +111,11 @@ def _can_fuse(model: Any, fm: Any) -> bool:
 
 def _interact(model: Any, fm: Any, x: Tensor) -> tuple[Tensor, Tensor] | None:
     """fm(embedding(x)) and linear(x), from one kernel."""
-    table, linear = model.embedding.embedding, model.linear
-    options = _lookup_options(model.embedding, table, x)
-    if options is None:
+    layer, linear = model.embedding, model.linear
+    terms = _look_up(ops.lookup_bi_interaction, layer, layer.embedding, x, linear=linear.fc.weight)
+    if terms is None:
         return None
-    pairs, first = ops.lookup_bi_interaction(x, table.weight, linear=linear.fc.weight, **options)
-    assert first is not None
+    pairs, first = terms
     return pairs.sum(1, keepdim=True) if fm.reduce_sum else pairs, first.unsqueeze(1) + linear.bias
 
 
@@ -145,8 +146,8 @@ def _deepfm_model(model: Any, x: Tensor) -> Tensor | None:
 
 
 RULES = {
-    f"{LAYERS}.FeaturesEmbedding": _EMBEDDING,
-    f"{LAYERS}.FeaturesLinear": _LINEAR,
+    f"{LAYERS}.FeaturesEmbedding": Rule(_embedding, lambda m: _has_plain_table(m, m.embedding)),
+    f"{LAYERS}.FeaturesLinear": Rule(_linear, lambda m: _has_plain_table(m, m.fc)),
     f"{LAYERS}.FactorizationMachine": Rule(_fm),
     f"{LAYERS}.AttentionalFactorizationMachine": Rule(_afm, _can_attend),
     f"{MODELS}.fm.FactorizationMachineModel": Rule(_fm_model, lambda m: _can_fuse(m, m.fm)),

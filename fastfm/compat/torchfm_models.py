@@ -14,19 +14,21 @@ from fastfm.compat.copying import (
     copy_norm,
     expect,
 )
-from fastfm.compat.torchfm import LAYERS, MODELS, field_sizes
+from fastfm.compat.torchfm import LAYERS, MODELS, layout_of
 from fastfm.models import AFM, FM, NFM, DeepFM, Model
 
 
 def _with_tables(kind: type[Model], peer: Any, sparse: bool, **options: Any) -> Any:
     table = expect(expect(peer.embedding, f"{LAYERS}.FeaturesEmbedding").embedding, nn.Embedding)
     linear = expect(expect(peer.linear, f"{LAYERS}.FeaturesLinear").fc, nn.Embedding)
-    sizes = field_sizes(peer.embedding, table)
-    if sizes is None or sizes != field_sizes(peer.linear, linear):
+    layout = layout_of(peer.embedding, table)
+    if layout is None or layout is not layout_of(peer.linear, linear):
         raise CannotConvert(
             "field_dims", "both tables must have the same fields, and none be empty"
         )
-    model = build(kind, table.weight, sizes, table.weight.shape[1], sparse=sparse, **options)
+    model = build(
+        kind, table.weight, layout.features, table.weight.shape[1], sparse=sparse, **options
+    )
     model.embedding.weight.copy_(table.weight)
     model.linear.weight.copy_(linear.weight)
     model.bias.copy_(peer.linear.bias)

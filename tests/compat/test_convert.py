@@ -20,10 +20,17 @@ def assert_same_predictions(model, kind):
     assert len(ours.tables()) == 2
     expected, inputs = model(as_matrix(columns))[:, 0], DeepCTRInputs(model)
     assert expected.std() > 0.01
-    for batch in columns, as_matrix(columns), as_matrix(columns).numpy():
+    doubles = [column.astype("float64") for column in columns.values()]
+    for batch in columns, doubles, as_matrix(columns), as_matrix(columns).numpy():
+        assert {x.dtype for x in inputs(batch).values()} <= {torch.int64, torch.float32}
         logits = ours(**inputs(batch))
         got = logits.sigmoid() if model.out.task == "binary" else logits
         torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
+
+    tables = [model.embedding_dict[name].weight for name in inputs.starts]
+    want = torch.cat(torch.autograd.grad(expected.sum(), tables))
+    (gradient,) = torch.autograd.grad(got.sum(), ours.embedding.weight)
+    torch.testing.assert_close(gradient, want, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["fm", "nfm", "deepfm", "afm"])
@@ -145,6 +152,11 @@ def with_wider(columns):
         (lambda: torchfm_model("wd"), "WideAndDeepModel"),
         (lambda: deepctr_model("FiBiNET"), "FiBiNET"),
         (subclassed, "Mine"),
+        (lambda: changed(torchfm_model("nfm"), lambda m: m.fm[1].eval()), "fm.1: its mode"),
+        (
+            lambda: changed(torchfm_model("fm"), lambda m: setattr(m.linear.fc, "padding_idx", 0)),
+            "padding_idx",
+        ),
         (lambda: deepctr_model("NFM", ("max",)), "feature 'max'"),
         (lambda: deepctr_model("DeepFM", use_fm=False), "use_fm=False"),
         (lambda: deepctr_model("DeepFM", dnn_activation="dice"), "Dice"),

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from peer_cases import (
@@ -109,11 +110,13 @@ def test_a_pickle_opens_in_a_new_process(tmp_path):
 
 def test_a_replica_uses_its_own_weights():
     """As DataParallel makes them."""
-    _, patched, (x,) = original_and_patched("deepctr-interacting")
+    original, patched, (x,) = original_and_patched("deepctr-interacting")
     replica = patched._replicate_for_data_parallel()
     for name, parameter in patched.named_parameters():
-        setattr(replica, name, 0 * parameter)
-    assert not replica(x).any()
+        setattr(replica, name, 2 * parameter)
+    for parameter in original.parameters():
+        parameter.detach().mul_(2)
+    assert_same(replica(x), original(x))
 
 
 @pytest.mark.parametrize("name", ["fm", "nfm", "deepfm"])
@@ -149,6 +152,44 @@ def test_a_table_whose_weight_is_computed(change):
         for parameter in model.parameters():
             parameter.detach().add_(0.1)
     assert_same(results(patched, inputs), results(original, inputs))
+
+
+@pytest.mark.parametrize("offsets", [[0, 4, 9, 11], [0, 0, 2, 1]])
+@pytest.mark.parametrize("children", [["linear"], ["linear", "embedding"]])
+def test_offsets_that_change_later(offsets, children):
+    original, patched, (ids,) = original_and_patched("torchfm-FM")
+    for model in original, patched:
+        for child in children:
+            model.get_submodule(child).offsets = np.array(offsets)
+    assert_same(results(patched, [ids % 2]), results(original, [ids % 2]))
+
+
+def test_ids_may_be_refilled_before_the_backward():
+    original, patched, (ids,) = original_and_patched("torchfm-FM")
+    losses = [model(ids).sum() for model in (original, patched)]
+    ids.zero_()
+    sum(losses).backward()
+    assert_same(*([p.grad for p in model.parameters()] for model in (original, patched)))
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f, x: torch.func.vmap(f)(torch.stack([x, 2 * x])),
+        lambda f, x: torch.func.grad(lambda x: f(x).sum())(x),
+        lambda f, x: torch.func.jvp(f, (x,), (x,)),
+        lambda f, x: torch.fx.symbolic_trace(f)(x),
+    ],
+)
+def test_transforms_run_the_peers_code(transform):
+    original, patched, (x,) = original_and_patched("fuxictr-se")
+    assert_same(transform(patched, x), transform(original, x))
+
+
+def test_fx_traces_a_model_with_bags():
+    model, ids = nn.Sequential(nn.EmbeddingBag(5, 2)), torch.randint(5, (3, 2))
+    assert fastfm.patch(model) == ["0"]
+    assert torch.equal(torch.fx.symbolic_trace(model)(ids), model(ids))
 
 
 def test_subclasses():
@@ -291,17 +332,19 @@ def test_sparse_torchfm(fused, name, patched_before):
 NO_L2 = {"l2_reg_embedding": 0, "l2_reg_linear": 0}
 
 
-def test_sparse_deepctr_trains_in_its_fit():
+@pytest.mark.parametrize("optimizer", [fastfm.optim.Adam, torch.optim.Adagrad])
+def test_sparse_deepctr_trains_in_its_fit(optimizer):
     model = deepctr_model("NFM", ("dense", "mean"), l2_reg_dnn=1e-4, **NO_L2)
+    model.compile(optimizer(model.parameters(), lr=0.01), "binary_crossentropy")
     fastfm.patch(model, sparse=True)
-    losses = fit_deepctr(model, fastfm.optim.Adam(model.parameters(), lr=0.01))
+    losses = fit_deepctr(model, model.optim)
     assert losses[-1] < losses[0]
     assert all(table.weight.grad.is_sparse for table in model.embedding_dict.values())
 
 
-def compiled_with_adam():
+def compiled_with(kind, **options):
     model = deepctr_model("NFM", **NO_L2)
-    model.compile("adam", "binary_crossentropy")
+    model.compile(kind(model.parameters(), **options), "binary_crossentropy")
     return model
 
 
@@ -316,7 +359,10 @@ def regularised_fuxictr(folder):
     [
         (lambda _: deepctr_model("NFM"), "l2_reg_embedding=0"),
         (lambda _: deepctr_model("NFM", l2_reg_embedding=0), "l2_reg_linear=0"),
-        (lambda _: compiled_with_adam(), "torch's Adam"),
+        (lambda _: compiled_with(torch.optim.Adam), "torch's Adam"),
+        (lambda _: compiled_with(torch.optim.SGD, weight_decay=0.1), "torch's SGD"),
+        (lambda _: deepctr_model("DCN", **NO_L2), "linear_model.*regularization_weight"),
+        (lambda _: parametrizations.weight_norm(nn.Embedding(3, 2)), "computed"),
         (fuxictr_model, "clip_grad_norm_"),
         (regularised_fuxictr, "embedding_regularizer"),
         (lambda _: torchfm_model("fm").bfloat16(), "embedding.embedding .* torch.bfloat16"),
