@@ -27,6 +27,10 @@ def randomised(module):
     return module
 
 
+def assert_same(got, want):
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=2e-5)
+
+
 def field_ids(batch=BATCH):
     return torch.stack([torch.randint(size, (batch,)) for size in SIZES], 1)
 
@@ -85,6 +89,13 @@ def deepctr_batch(model, batch=BATCH):
 
 def as_matrix(columns):
     return torch.column_stack([torch.from_numpy(c).float() for c in columns.values()])
+
+
+def fit_deepctr(model, optimizer="adam"):
+    torch.manual_seed(1)
+    batch = deepctr_batch(model, 300)
+    model.compile(optimizer, "binary_crossentropy")
+    return model.fit(batch, (batch["c1"] % 2).astype("float32"), epochs=3).history["loss"]
 
 
 def fuxictr_model(folder, **options):

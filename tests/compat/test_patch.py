@@ -13,9 +13,10 @@ from peer_cases import (
     PATCHED,
     SIZES,
     TORCHFM,
-    deepctr_batch,
+    assert_same,
     deepctr_model,
     field_ids,
+    fit_deepctr,
     fuxictr_model,
     peer,
     torchfm_model,
@@ -46,10 +47,6 @@ def results(module, inputs):
     upstream = torch.linspace(-1, 2, output.numel()).view(output.shape).to(output)
     gradients = torch.autograd.grad(output, leaves, upstream)
     return [output, *(gradient.to_dense() for gradient in gradients)]
-
-
-def assert_same(got, want):
-    torch.testing.assert_close(got, want, rtol=1e-4, atol=2e-5)
 
 
 @each_case
@@ -279,13 +276,6 @@ def test_exports_as_the_peers_own_code(case):
     assert_same(program.module()(*inputs), original(*inputs))
 
 
-def fit_deepctr(model, optimizer="adam"):
-    torch.manual_seed(1)
-    batch = deepctr_batch(model, 300)
-    model.compile(optimizer, "binary_crossentropy")
-    return model.fit(batch, (batch["c1"] % 2).astype("float32"), epochs=3).history["loss"]
-
-
 @pytest.mark.parametrize("name", ["NFM", "DeepFM", "AFM", "IFM", "DIFM", "FiBiNET", "AutoInt"])
 def test_trains_in_deepctrs_fit(name):
     original, patched = (deepctr_model(name, ("dense", "mean")) for _ in range(2))
@@ -310,74 +300,6 @@ def test_trains_in_fuxictrs_fit(tmp_path):
         predictions.append(model.predict(batches))
     assert predictions[1] == pytest.approx(predictions[0], abs=1e-4)
     assert predictions[1] != pytest.approx(before, abs=1e-3)
-
-
-@pytest.mark.parametrize("name", ["fm", "nfm", "deepfm", "afm"])
-@pytest.mark.parametrize("patched_before", [False, True])
-def test_sparse_torchfm(fused, name, patched_before):
-    original, ids = torchfm_model(name).to(fused.device), field_ids().to(fused.device)
-    patched = copy.deepcopy(original)
-    if patched_before:
-        fastfm.patch(patched)
-    assert {"embedding.embedding", "linear.fc"} <= set(fastfm.patch(patched, sparse=True))
-    assert fastfm.patch(patched, sparse=True) == []
-    for model, kind in (original, torch.optim.SGD), (patched, fastfm.optim.SGD):
-        model(ids).sum().backward()
-        kind(model.parameters(), lr=0.1).step()
-    assert patched.embedding.embedding.weight.grad.is_sparse
-    assert patched.linear.fc.weight.grad.is_sparse
-    assert_same(patched.state_dict(), original.state_dict())
-
-
-NO_L2 = {"l2_reg_embedding": 0, "l2_reg_linear": 0}
-
-
-@pytest.mark.parametrize("optimizer", [fastfm.optim.Adam, torch.optim.Adagrad])
-def test_sparse_deepctr_trains_in_its_fit(optimizer):
-    model = deepctr_model("NFM", ("dense", "mean"), l2_reg_dnn=1e-4, **NO_L2)
-    model.compile(optimizer(model.parameters(), lr=0.01), "binary_crossentropy")
-    fastfm.patch(model, sparse=True)
-    losses = fit_deepctr(model, model.optim)
-    assert losses[-1] < losses[0]
-    assert all(table.weight.grad.is_sparse for table in model.embedding_dict.values())
-
-
-def compiled_with(kind, **options):
-    model = deepctr_model("NFM", **NO_L2)
-    model.compile(kind(model.parameters(), **options), "binary_crossentropy")
-    return model
-
-
-def regularised_fuxictr(folder):
-    model = fuxictr_model(folder, embedding_regularizer=0.01)
-    type(model).train_step = lambda self, batch: None
-    return model
-
-
-@pytest.mark.parametrize(
-    ("make", "cause"),
-    [
-        (lambda _: deepctr_model("NFM"), "l2_reg_embedding=0"),
-        (lambda _: deepctr_model("NFM", l2_reg_embedding=0), "l2_reg_linear=0"),
-        (lambda _: compiled_with(torch.optim.Adam), "torch's Adam"),
-        (lambda _: compiled_with(torch.optim.SGD, weight_decay=0.1), "torch's SGD"),
-        (lambda _: deepctr_model("DCN", **NO_L2), "linear_model.*regularization_weight"),
-        (lambda _: parametrizations.weight_norm(nn.Embedding(3, 2)), "computed"),
-        (fuxictr_model, "clip_grad_norm_"),
-        (regularised_fuxictr, "embedding_regularizer"),
-        (lambda _: torchfm_model("fm").bfloat16(), "embedding.embedding .* torch.bfloat16"),
-        (
-            lambda _: nn.Sequential(nn.EmbeddingBag(3, 2), nn.EmbeddingBag(3, 2, mode="max")),
-            "1 .* mode",
-        ),
-    ],
-)
-def test_sparse_is_refused_by_its_cause_and_changes_nothing(tmp_path, make, cause):
-    model = make(tmp_path)
-    before = [(type(m), getattr(m, "sparse", None)) for m in model.modules()]
-    with pytest.raises(ValueError, match=cause):
-        fastfm.patch(model, sparse=True)
-    assert [(type(m), getattr(m, "sparse", None)) for m in model.modules()] == before
 
 
 def test_imports_no_peer():
