@@ -11,9 +11,10 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 
 from fastfm import ops
-from fastfm.compat.rules import Rule, are_fields, are_ids, can_look_up, pair_sums
+from fastfm.compat.rules import Rule, are_fields, are_ids, author, can_look_up, pair_sums
 from fastfm.layers.features import FieldLayout
 from fastfm.layers.hooks import is_plain, runs_only_forward
+from fastfm.layers.mlp import through_head
 
 LAYERS, MODELS = "torchfm.layer", "torchfm.model"
 
@@ -119,6 +120,15 @@ def _interact(model: Any, fm: Any, x: Tensor) -> tuple[Tensor, Tensor] | None:
     return pairs.sum(1, keepdim=True) if fm.reduce_sum else pairs, first.unsqueeze(1) + linear.bias
 
 
+def _through_mlp(mlp: Any, x: Tensor) -> Tensor:
+    """mlp(x), with each narrow linear layer as our kernel."""
+    is_torchfms = author(mlp) == f"{LAYERS}.MultiLayerPerceptron" and runs_only_forward(mlp)
+    stages = mlp.mlp if is_torchfms and is_plain(mlp.mlp, nn.Sequential) else [mlp]
+    for stage in stages:
+        x = through_head(None, stage, x) if isinstance(stage, nn.Linear) else stage(x)
+    return x
+
+
 def _fm_model(model: Any, x: Tensor) -> Tensor | None:
     terms = _interact(model, model.fm, x)
     return None if terms is None else torch.sigmoid((terms[0] + terms[1]).squeeze(1))
@@ -132,7 +142,7 @@ def _nfm_model(model: Any, x: Tensor) -> Tensor | None:
     pairs, first = terms
     for stage in stages:
         pairs = stage(pairs)
-    return torch.sigmoid((first + model.mlp(pairs)).squeeze(1))
+    return torch.sigmoid((first + _through_mlp(model.mlp, pairs)).squeeze(1))
 
 
 def _deepfm_model(model: Any, x: Tensor) -> Tensor | None:

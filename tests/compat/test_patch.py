@@ -122,7 +122,8 @@ def test_torchfms_lookup_and_interaction_are_one_kernel(cpp, name):
     assert fastfm.patch(model)[0] == ""
     with torch.no_grad():
         model(field_ids())
-    assert cpp.launches == ["lookup_forward"] * (2 if name == "deepfm" else 1)
+    others = {"fm": [], "nfm": ["perceptron_forward"] * 3, "deepfm": ["lookup_forward"]}[name]
+    assert cpp.launches == ["lookup_forward", *others]
 
 
 @pytest.mark.parametrize("case", ["torchfm-NFM", "torchfm-AFM", "deepctr-senet", "deepctr-AFM"])
