@@ -115,7 +115,7 @@ def main() -> None:
         device = choose_device(None).type
         bench(device, SHAPES)
         bench(f"{device}-bfloat16", [HEADLINE], "bfloat16")
-        for name, flags in ("peers", []), ("migration", ["--migration"]):
+        for name, flags in ("peers", []), ("migration", ["--migration", "--seconds", "8"]):
             options = [*flags, "--workload", HEADLINE, "--csv", f"{RESULTS}/{name}-{device}.csv"]
             subprocess.run([sys.executable, RESULTS.parent / "peers.py", *options], check=True)
         if device == "cpu" and cpu.ISA == "avx512":

@@ -105,6 +105,14 @@ def fused(request, monkeypatch):
         assert target.launches
 
 
+@pytest.fixture(params=CPP[:1] + TRITON * HAS_CUDA)
+def cpp_or_gpu(request, monkeypatch):
+    """The same, for what would take minutes in the interpreter and show nothing new."""
+    for target in use_target(request.param, monkeypatch):
+        yield target
+        assert target.launches
+
+
 @pytest.fixture(params=[*CPP, *TRITON, "reference"])
 def target(request, monkeypatch, poisoned_memory):
     """Every back end, the reference too."""

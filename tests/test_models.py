@@ -190,12 +190,12 @@ def test_autocast(fused, name):
 @pytest.mark.parametrize(
     "make_inputs", [lambda b: (field_ids(b),), field_bags], ids=["one", "bags"]
 )
-def test_compiles_once_for_any_batch(fused, name, make_inputs):
+def test_compiles_once_for_any_batch(cpp_or_gpu, name, make_inputs):
     torch.compiler.reset()
-    model = build(name).to(fused.device, torch.float64)
+    model = build(name).to(cpp_or_gpu.device, torch.float64)
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     for batch, stance in (7, "default"), (2, "fail_on_recompile"), (30, "fail_on_recompile"):
-        inputs = on(fused.device, *make_inputs(batch))
+        inputs = on(cpp_or_gpu.device, *make_inputs(batch))
         with torch.compiler.set_stance(stance):
             got = compiled(*inputs)
         assert_same_function(model, got, list(model(*inputs)))
