@@ -5,7 +5,7 @@ from torch import nn
 
 from fastfm.compat import deepctr_models, torchfm_models
 from fastfm.compat.copying import CannotConvert
-from fastfm.compat.rules import author
+from fastfm.compat.rules import author, has_lookup_options
 from fastfm.models import Model
 
 CONVERTERS = deepctr_models.CONVERTERS | torchfm_models.CONVERTERS
@@ -39,7 +39,5 @@ def _check_unchanged(name: str, module: nn.Module) -> None:
         raise CannotConvert(name, "it has a forward of its own")
     if module._forward_hooks or module._forward_pre_hooks:
         raise CannotConvert(name, "its forward hooks may change the result; remove them first")
-    if isinstance(module, nn.Embedding) and (
-        module.max_norm is not None or module.padding_idx is not None or module.scale_grad_by_freq
-    ):
+    if isinstance(module, nn.Embedding) and has_lookup_options(module):
         raise CannotConvert(name, "our tables have no max_norm, padding_idx or scale_grad_by_freq")

@@ -67,6 +67,11 @@ def can_look_up(table: Any) -> bool:
     return dtype in FLOATS and not (table.sparse and dtype.itemsize == 2)
 
 
+def has_lookup_options(table: nn.Embedding) -> bool:
+    """Whether it does more than read its rows."""
+    return table.max_norm is not None or table.padding_idx is not None or table.scale_grad_by_freq
+
+
 def pair_sums(x: Tensor, summed: bool) -> Tensor | None:
     """[B, F, K] -> [B, K], or its sum, [B, 1]."""
     if not are_fields(x):

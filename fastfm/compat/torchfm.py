@@ -11,7 +11,15 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 
 from fastfm import ops
-from fastfm.compat.rules import Rule, are_fields, are_ids, author, can_look_up, pair_sums
+from fastfm.compat.rules import (
+    Rule,
+    are_fields,
+    are_ids,
+    author,
+    can_look_up,
+    has_lookup_options,
+    pair_sums,
+)
 from fastfm.layers.features import FieldLayout
 from fastfm.layers.hooks import is_plain, runs_only_forward
 from fastfm.layers.mlp import through_head
@@ -34,9 +42,7 @@ def _has_plain_table(layer: Any, table: nn.Embedding) -> bool:
     return (
         is_plain(table, nn.Embedding)
         and can_look_up(table)
-        and table.max_norm is None
-        and table.padding_idx is None
-        and not table.scale_grad_by_freq
+        and not has_lookup_options(table)
         # A compiler cannot branch on the offsets. The lookup refuses any that are out of order.
         and (is_compiling() or layout_of(layer, table) is not None)
     )

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from fastfm.ops import cpu
 from fastfm.ops.backend import choose_backend
-from fastfm.ops.registry import refuse_second_derivative
+from fastfm.ops.registry import empty_gradients, refuse_second_derivative
 from fastfm.tracing import is_watched
 
 # Wider layers leave the cache, and torch's BLAS is built for those.
@@ -72,10 +72,7 @@ class Perceptron(torch.autograd.Function):
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         saved, x, *parameters = ctx.saved_tensors
-        grad_x, *gradients = (
-            x.new_empty(*tensor.shape) if is_wanted else None
-            for tensor, is_wanted in zip((x, *parameters), ctx.needs_input_grad, strict=True)
-        )
+        grad_x, *gradients = empty_gradients(x, *parameters, ctx.needs_input_grad)
         upstream = grad_out.contiguous()
         cpu.kernels.perceptron_backward(x, parameters, saved, upstream, grad_x, gradients)
         return grad_x, *gradients
