@@ -34,19 +34,23 @@ class BuildEachIsa(build_ext):
         self.build_temp = shared
 
 
+def extension(name: str, folder: str, flags: list[str]) -> Extension:
+    return Pybind11Extension(
+        f"fastfm.{name}",
+        sorted(glob(f"{folder}/*.cpp")),
+        depends=sorted(glob(f"{folder}/*.h")),
+        cxx_std=17,
+        define_macros=[("FASTFM_MODULE", name)],
+        extra_compile_args=FLAGS + flags,
+        extra_link_args=LINK_FLAGS,
+    )
+
+
 ParallelCompile("FASTFM_BUILD_JOBS").install()
 setup(
     cmdclass={"build_ext": BuildEachIsa},
     ext_modules=[
-        Pybind11Extension(
-            f"fastfm._cpu_{isa}",
-            sorted(glob("csrc/*.cpp")),
-            depends=sorted(glob("csrc/*.h")),
-            cxx_std=17,
-            define_macros=[("FASTFM_MODULE", f"_cpu_{isa}")],
-            extra_compile_args=FLAGS + isa_flags,
-            extra_link_args=LINK_FLAGS,
-        )
-        for isa, isa_flags in ISA_FLAGS.items()
+        *(extension(f"_cpu_{isa}", "csrc", flags) for isa, flags in ISA_FLAGS.items()),
+        extension("_keys", "csrc/keys", []),
     ],
 )

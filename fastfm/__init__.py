@@ -1,10 +1,16 @@
 """Fused kernels, layers and models for factorization machines."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from fastfm import compat, layers, ops, optim, reference
 from fastfm.compat import convert, patch
 from fastfm.models import AFM, DIFM, FIFM, FM, IFM, LR, NFM, DeepFIFM, DeepFM
 from fastfm.ops.backend import use_backend
 from fastfm.training.step import TrainStep
+
+if TYPE_CHECKING:
+    from fastfm.training.estimators import FMClassifier, FMRegressor, load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -17,13 +23,23 @@ __all__ = [
     "NFM",
     "DeepFIFM",
     "DeepFM",
+    "FMClassifier",
+    "FMRegressor",
     "TrainStep",
     "compat",
     "convert",
     "layers",
+    "load",
     "ops",
     "optim",
     "patch",
     "reference",
     "use_backend",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The estimators import scikit-learn and pyarrow, so they load on first use."""
+    if name in ("FMClassifier", "FMRegressor", "load"):
+        return getattr(import_module("fastfm.training.estimators"), name)
+    raise AttributeError(f"module 'fastfm' has no attribute {name!r}")

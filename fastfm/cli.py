@@ -6,20 +6,28 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fastfm.bench.cases import PASSES
 from fastfm.bench.suite import run_suite, select_cases
+from fastfm.data.encoder import MAX_ROWS, Choices
+from fastfm.data.files import open_file
+from fastfm.data.kinds import KINDS
+from fastfm.data.text import one_to_a_line
 from fastfm.environment import choose_device, describe_installation
-from fastfm.training.job import train_and_test
-from fastfm.training.recipes import RECIPES
-from fastfm.training.tasks import TASKS, format_metrics
+from fastfm.training.coding import Roles, find_label
+from fastfm.training.dataset import Plan
+from fastfm.training.job import Paths, train_and_test
+from fastfm.training.metrics import format_metrics
+from fastfm.training.predictor import Predictor
+from fastfm.training.progress import showing_progress
+from fastfm.training.recipes import MAX_DIM, RECIPES
+from fastfm.training.tasks import TASKS
 
 Number = TypeVar("Number", int, float)
 
-MAX_DIM = 4096
+FORMATS = "CSV, TSV, Parquet, libSVM or libFFM"
 
 
 def _number(kind: type[Number], low: float, high: float = math.inf) -> Callable[[str], Number]:
@@ -38,21 +46,28 @@ def _names(text: str) -> list[str]:
     return [name.strip().lower() for name in text.split(",")]
 
 
+def _columns(text: str) -> list[str]:
+    return [name for name in text.split(",") if name.strip()]
+
+
 def _train(options: argparse.Namespace) -> None:
-    recipe = RECIPES[options.model]
-    chosen = {name: getattr(options, name) for name in ("epochs", "batch_size", "lr", "l2")}
-    given = {name: value for name, value in chosen.items() if value is not None}
-    recipe = replace(
-        recipe, dim=options.dim or recipe.dim, settings=replace(recipe.settings, **given)
-    )
+    def picked(*names: str) -> dict[str, Any]:
+        return {name: getattr(options, name) for name in names}
+
+    kinds: dict[str, Any] = {kind: tuple(names) for kind, names in picked(*KINDS).items()}
+    choices = Choices(**kinds, **picked("min_count", "hash_size"))
     outcome = train_and_test(
-        options.file,
-        options.valid,
-        options.test,
-        recipe=recipe,
-        task_name=options.task,
-        seed=options.seed,
-        device=choose_device(options.device),
+        Paths(options.file, **picked("valid", "test", "init", "cache", "out", "plot")),
+        Plan(
+            Roles(**picked("label", "weight", "group")),
+            choices,
+            **picked("time", "task", "positive", "seed"),
+        ),
+        options.model,
+        options.dim,
+        picked("epochs", "batch_size", "lr", "l2"),
+        choose_device(options.device),
+        options.resume,
     )
     if options.json:
         print(json.dumps(vars(outcome)))
@@ -61,6 +76,28 @@ def _train(options: argparse.Namespace) -> None:
         if metrics is not None:
             print(f"{part:<6}{format_metrics(metrics)}")
     print(f"{outcome.samples_per_second:,.0f} training samples a second")
+
+
+def _load(options: argparse.Namespace) -> Predictor:
+    predictor = Predictor.load(options.model)
+    predictor.model.to(choose_device(options.device))
+    return predictor
+
+
+def _evaluate(options: argparse.Namespace) -> None:
+    predictor = _load(options)
+    with open_file(options.file) as source:
+        label = find_label(source, options.label, predictor.coding.label)
+        metrics = predictor.evaluate(source, Roles(label, options.weight, options.group))
+    print(json.dumps(metrics) if options.json else format_metrics(metrics))
+
+
+def _predict(options: argparse.Namespace) -> None:
+    predictor = _load(options)
+    with open_file(options.file) as source:
+        for outputs, _ in predictor.outputs(source, Roles()):
+            sys.stdout.write(one_to_a_line(predictor.coding.task.predictions(outputs).numpy()))
+    sys.stdout.flush()
 
 
 def _bench(options: argparse.Namespace) -> None:
@@ -81,6 +118,42 @@ def _info(options: argparse.Namespace) -> None:
         print(f"{name:<17}{value}")
 
 
+def _add_training_options(train: argparse.ArgumentParser) -> None:
+    add = train.add_argument_group("files").add_argument
+    add("file", nargs="?", type=Path, help=f"{FORMATS} (default: a synthetic click log)")
+    add("--valid", type=Path, metavar="FILE", help="rows that decide when to stop")
+    add("--test", type=Path, metavar="FILE", help="rows to score once, at the end")
+    add("--out", type=Path, metavar="MODEL", help="save the model here")
+    add("--init", type=Path, metavar="MODEL", help="train on from this model")
+    add("--resume", action="store_true", help="go on from the checkpoint beside --out")
+    add("--cache", type=Path, metavar="FOLDER", help="keep the encoded rows for later runs")
+    add("--plot", type=Path, metavar="FILE", help="draw the learning curve and field importance")
+
+    add = train.add_argument_group("columns").add_argument
+    add("--task", choices=TASKS, type=str.lower, help="(default: binary if there are two labels)")
+    add("--positive", metavar="LABEL", help="the label whose probability is predicted")
+    add("--time", metavar="COLUMN", help="validate and test on the latest rows")
+    for kind, meaning in (
+        ("categorical", "names, even if they look like numbers"),
+        ("numeric", "numbers, to put in buckets"),
+        ("multi", "lists such as Action|Comedy"),
+        ("ignore", "no features"),
+    ):
+        add(f"--{kind}", type=_columns, action="extend", default=[], metavar="A,B", help=meaning)
+    add("--min-count", type=_number(int, 1), metavar="N", help="rarer values share a row")
+    hashing = "hash each column's categories into N rows"
+    add("--hash", type=_number(int, 2, MAX_ROWS), dest="hash_size", metavar="N", help=hashing)
+
+    add = train.add_argument_group("model").add_argument
+    add("--model", choices=RECIPES, type=str.lower, help="(default: nfm)")
+    add("--dim", type=_number(int, 1, MAX_DIM), help="embedding size (default: 16)")
+    add("--epochs", type=_number(int, 1), help="the most passes over the data")
+    add("--batch-size", type=_number(int, 1), help="(default: by the number of rows)")
+    add("--lr", type=_number(float, 1e-12), help="Adam's highest learning rate")
+    add("--l2", type=_number(float, 0), help="weight decay on whole tables, with dense gradients")
+    add("--seed", type=_number(int, 0, 2**63 - 1), default=0, help="(default: 0)")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fastfm", description="Fast factorization machines.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -88,20 +161,25 @@ def _parser() -> argparse.ArgumentParser:
 
     train = commands.add_parser("train", help="train a model and report its metrics")
     train.set_defaults(run=_train)
-    add = train.add_argument
-    add("file", nargs="?", type=Path, help="libSVM or libFM rows (default: a synthetic click log)")
-    add("--model", choices=RECIPES, type=str.lower, default="nfm", help="(default: nfm)")
-    add("--valid", type=Path, metavar="FILE", help="rows that decide when to stop")
-    add("--test", type=Path, metavar="FILE", help="rows to score once, at the end")
-    add("--task", choices=TASKS, type=str.lower, help="(default: binary if there are two labels)")
-    add("--dim", type=_number(int, 1, MAX_DIM), help="embedding size (default: 16)")
-    add("--epochs", type=_number(int, 1), help="the most passes over the data")
-    add("--batch-size", type=_number(int, 1), help="(default: by the number of rows)")
-    add("--lr", type=_number(float, 1e-12), help="Adam's first learning rate")
-    add("--l2", type=_number(float, 0), help="weight decay on whole tables, with dense gradients")
-    add("--seed", type=_number(int, 0, 2**63 - 1), default=0, help="(default: 0)")
-    add("--device", help=device_help)
-    add("--json", action="store_true", help="print the result as one JSON object")
+    _add_training_options(train)
+    train.add_argument("--device", help=device_help)
+
+    evaluate = commands.add_parser("evaluate", help="report a saved model's metrics on a file")
+    evaluate.set_defaults(run=_evaluate)
+    predict = commands.add_parser("predict", help="print a probability or value for each row")
+    predict.set_defaults(run=_predict)
+    for command in evaluate, predict:
+        add = command.add_argument
+        add("model", type=Path, help="from train --out")
+        add("file", type=Path, help=FORMATS)
+        # A GPU takes seconds to start, and reading the file is most of the work.
+        add("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
+    for command in train, evaluate:
+        add = command.add_argument
+        add("--label", metavar="COLUMN", help="(default: label, click, target or the like)")
+        add("--weight", metavar="COLUMN", help="how much each row counts")
+        add("--group", metavar="COLUMN", help="also report AUC within these groups")
+        add("--json", action="store_true", help="print the result as one JSON object")
 
     bench = commands.add_parser("bench", help="time our ops and models beside stock PyTorch")
     bench.set_defaults(run=_bench)
@@ -122,7 +200,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        options.run(options)
+        with showing_progress():
+            options.run(options)
     except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
         return 1
     except (OSError, ValueError, FloatingPointError) as error:

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -23,16 +23,16 @@ MIN_EPOCHS, MAX_EPOCHS = 4, 2000
 NOTE = "on the CPU, lock-free Adagrad after each sample, parsing and start-up subtracted"
 
 
-def _write_libsvm(task: Task, path: Path) -> None:
+def write_libsvm(batches: Iterable[Sequence[torch.Tensor]], path: Path) -> None:
     with path.open("w") as file:
-        for batch in task.batches:
+        for batch in batches:
             for ids, values, label in zip(*(part.tolist() for part in batch), strict=True):
                 entries = (f"{row}:{value:g}" for row, value in zip(ids, values, strict=True))
-                print(int(label), *entries, file=file)
+                file.write(f"{label:g} {' '.join(entries)}\n")
 
 
 @contextmanager
-def _stdout_to(path: Path) -> Iterator[None]:
+def stdout_to(path: Path) -> Iterator[None]:
     """Its C++ prints a banner and its progress, even when told to be quiet."""
     sys.stdout.flush()
     saved = os.dup(1)
@@ -46,9 +46,10 @@ def _stdout_to(path: Path) -> Iterator[None]:
         os.close(saved)
 
 
-def _fit(data: Path, dim: int, epochs: int) -> None:
+def fit_file(data: Path, dim: int, epochs: int) -> None:
     import xlearn
 
+    os.environ.setdefault("USER", "fastfm")  # or it aborts, naming its log
     model = xlearn.create_fm()
     model.setTrain(str(data))
     model.setQuiet()  # no evaluation
@@ -70,18 +71,17 @@ def _fit(data: Path, dim: int, epochs: int) -> None:
 
 def fm(task: Task) -> Result:
     task = replace(task, device=CPU)
-    os.environ.setdefault("USER", "fastfm")  # or it aborts, naming its log
     epochs = min(max(TIMED_SAMPLES // (BATCHES * task.batch), MIN_EPOCHS), MAX_EPOCHS)
     with TemporaryDirectory() as folder:
         data = Path(folder, "train.txt")
-        _write_libsvm(task, data)
-        fit = partial(_fit, data, task.workload.dim)
+        write_libsvm(task.batches, data)
+        fit = partial(fit_file, data, task.workload.dim)
         runs = {
             "ours": our_training(task, fastfm.FM),
             "short": partial(fit, 1),
             "long": partial(fit, 1 + epochs),
         }
-        with _stdout_to(Path(folder, "stdout")):
+        with stdout_to(Path(folder, "stdout")):
             seconds = timing.median_seconds(runs, CPU, task.seconds)
     epoch = (seconds["long"] - seconds["short"]) / epochs
     if epoch <= 0:

@@ -1,81 +1,111 @@
-"""Finds the fields of libSVM rows, which do not name them, for the models that weigh fields."""
+"""Finds the field of each sparse feature, for the models that weigh fields."""
 
+from collections.abc import Callable, Iterator
+
+import numpy as np
 import torch
-from torch import Tensor
 
+from fastfm.data.cells import offsets_of
+from fastfm.data.encoder import MAX_FIELDS
+from fastfm.data.entries import SparseEntries
+from fastfm.data.rows import Array
 from fastfm.data.samples import Samples
-from fastfm.data.vocabulary import Vocabulary
+from fastfm.data.vocabulary import UNKNOWN
 
-# The weights of these models grow with the square of the number of fields.
-MAX_FIELDS = 1024
-UNKNOWN = -1
+# Each training chunk, with the table's row of each entry. That is 0 for an absent one.
+Chunks = Callable[[], Iterator[tuple[SparseEntries, Array]]]
 
 
 def _refusal(cause: str) -> ValueError:
     return ValueError(f"this model needs fields, but {cause}; lr, fm and nfm take any rows")
 
 
-class FieldOrder:
-    """A feature's field is its place in the longest training rows, as written or else once sorted.
+def find_fields(form: str, chunks: Chunks) -> Array:
+    """One number for each field: its own in libFFM, its first column in a matrix, else its place.
 
-    All samples here are encoded by the vocabulary. An entry whose value is 0 belongs to no field.
+    Without names, the longest rows count as having one feature of each field.
     """
+    marks = np.zeros(0, np.uint64)
+    for entries, _ in chunks():
+        longest = int(entries.lengths.max())
+        if entries.fields is not None:
+            marks = np.union1d(marks, entries.fields)
+        elif longest >= len(marks):
+            first = np.arange(longest, dtype=np.uint64)
+            if form == "matrix" and longest <= MAX_FIELDS:
+                first = entries.ids[_of_length(entries, longest)].min(0)
+            marks = first if longest > len(marks) else np.minimum(marks, first)
+        if len(marks) > MAX_FIELDS:
+            raise _refusal(f"there are {len(marks):,} or more, and the limit is {MAX_FIELDS:,}")
+    return marks
 
-    def __init__(self, train: Samples, vocabulary: Vocabulary) -> None:
-        if train.offsets is not None:
-            lengths = train.offsets.diff()
-            train = train.take((lengths == lengths.max()).nonzero()[:, 0])
-        ids = train.ids.view(len(train), -1).long()
-        present = _values(train).reshape_as(ids) != 0
-        self.count, self.file_ids = ids.shape[1], vocabulary.ids
-        if self.count > MAX_FIELDS:
-            raise _refusal(f"a row has {self.count:,} features, and the limit is {MAX_FIELDS:,}")
 
-        first, last = self._places(ids, present)
-        self.field_of = first
-        if not torch.equal(first, last):
-            ids, order = ids.sort(1)
-            self.field_of, last_when_sorted = self._places(ids, present.gather(1, order))
-            if not torch.equal(self.field_of, last_when_sorted):
-                row = int((first != last).nonzero()[0])
+def assign_fields(form: str, chunks: Chunks, marks: Array, field_of: Array) -> None:
+    """Fills in `field_of`, for each row of the table where it is UNKNOWN."""
+    if form == "libsvm":
+        _assign_places(chunks, len(marks), field_of)
+    for entries, rows in chunks():
+        if form == "matrix":
+            field_of[rows] = (np.searchsorted(marks, entries.ids, "right") - 1).clip(0)
+        elif entries.fields is not None:
+            for entry in np.flatnonzero(~np.isin(entries.fields, marks))[:1]:
+                raise ValueError(
+                    f"{entries.place(entry)}: the model has no field {entries.fields[entry]}"
+                )
+            field_of[rows] = np.searchsorted(marks, entries.fields)
+        else:
+            for entry in np.flatnonzero((field_of[rows] == UNKNOWN) & (rows > 0))[:1]:
                 raise _refusal(
-                    f"feature {self.file_ids[row]} stands at place {first[row] + 1} and at place "
-                    f"{last[row] + 1}: write each row in the order of its fields"
+                    f"feature {entries.ids[entry]} ({entries.place(entry)}) is in none of the "
+                    f"longest training rows, which have {len(marks)} features: write zeros out, "
+                    "and a missing field as 0:0"
                 )
 
-    def _places(self, ids: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
-        """The first and the last column in which each feature stands."""
-        first, last = torch.full((2, len(self.file_ids)), UNKNOWN)
-        for column in range(self.count):
-            rows = ids[:, column][present[:, column]]
-            first[rows[first[rows] == UNKNOWN]] = last[rows] = column
-        return first, last
 
-    def arrange(self, samples: Samples, part: str) -> Samples:
-        """[B, F], with each feature in its field's column. A field without one has the value 0."""
-        ids, values, offsets = samples.ids, _values(samples), samples.offsets
-        rows, fields, present = torch.arange(len(samples)), self.field_of[ids], values != 0
-        shape = len(samples), self.count
-        if ids.shape == shape and ((fields == torch.arange(self.count)) | ~present).all():
-            return samples
+def _of_length(entries: SparseEntries, length: int) -> Array:
+    """[rows, length]: the entries of the rows that are so long."""
+    return entries.offsets[:-1][entries.lengths == length, None] + np.arange(length)
 
-        homeless = ids[present & (fields == UNKNOWN)]
-        if len(homeless):
-            raise _refusal(
-                f"feature {self.file_ids[homeless[0]]} is in none of the longest training rows, "
-                f"which have {self.count} features: write zeros out, and a missing field as 0:0"
+
+def _assign_places(chunks: Chunks, count: int, field_of: Array) -> None:
+    """A feature's field is its place in the longest rows, as written or else once sorted."""
+    conflicts = [_try_places(chunks, count, field_of, by_id=False)]
+    if conflicts[0] and _try_places(chunks, count, field_of, by_id=True):
+        raise _refusal(f"{conflicts[0]}: write each row in the order of its fields")
+
+
+def _try_places(chunks: Chunks, count: int, field_of: Array, by_id: bool) -> str | None:
+    """Changes `field_of` if each new feature keeps one place, or else says which does not."""
+    trial = field_of.copy()
+    for entries, rows in chunks():
+        where = _of_length(entries, count)
+        if by_id:
+            where = np.take_along_axis(where, entries.ids[where].argsort(1), 1)
+        places = np.broadcast_to(np.arange(count), where.shape)
+        present = rows[where] > 0
+        where, places = where[present], places[present]
+        new = trial[rows[where]] == UNKNOWN
+        trial[rows[where[new]][::-1]] = places[new][::-1]  # Reversed, so that the first one stays.
+        for i in np.flatnonzero(trial[rows[where]] != places)[:1]:
+            return (
+                f"feature {entries.ids[where[i]]} stands at place {trial[rows[where[i]]] + 1} and "
+                f"at place {places[i] + 1} ({entries.place(where[i])})"
             )
-        rows = rows[:, None] if offsets is None else rows.repeat_interleave(offsets.diff())
-        slots, ids = (rows * self.count + fields)[present], ids[present]
-        crowded = slots[slots.bincount()[slots] > 1]
-        if len(crowded):
-            a, b, *_ = self.file_ids[ids[slots == crowded[0]]].tolist()
-            both = f"feature {a} twice" if a == b else f"features {a} and {b}, of the same field"
-            raise _refusal(f"one of the {part} rows has {both}")
-        new_ids, new_values = ids.new_zeros(shape), values.new_zeros(shape)
-        new_ids.view(-1)[slots], new_values.view(-1)[slots] = ids, values[present]
-        return Samples(new_ids, new_values, None, samples.labels)
+    field_of[:] = trial
+    return None
 
 
-def _values(samples: Samples) -> Tensor:
-    return torch.ones(()).expand(samples.ids.shape) if samples.values is None else samples.values
+def arrange(
+    entries: SparseEntries, ids: Array, values: Array, fields: Array, count: int
+) -> Samples:
+    """[B, F], where a field without a feature has the value 0; or bags, if one has several."""
+    size, present = len(entries.rows), values != 0
+    slots = (np.arange(size).repeat(entries.lengths) * count + fields)[present]
+    ids, values, labels = ids[present], values[present], torch.zeros(size)
+    lengths = np.bincount(slots, minlength=size * count)
+    if lengths.max() > 1:
+        order = np.argsort(slots, kind="stable")
+        return Samples.of(ids[order], values[order], offsets_of(lengths), labels)
+    new_ids, new_values = np.zeros((size, count), np.int32), np.zeros((size, count), np.float32)
+    new_ids.ravel()[slots], new_values.ravel()[slots] = ids, values
+    return Samples.of(new_ids, new_values, None, labels)

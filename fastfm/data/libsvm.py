@@ -1,81 +1,120 @@
-"""Reads libSVM and libFM files: a label, then id:value pairs, on each line."""
+"""Reads libSVM, libFM and libFFM: a label, then id:value or field:id:value, on each line.
 
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+With a line for each of those words, the text is a table with colons between its columns, which
+Arrow's CSV reader takes. A label is a row that has only a value.
+"""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
-from xopen import xopen
+from pyarrow import csv as arrow_csv
 
-from fastfm.data.samples import Samples
+from fastfm.data.cells import NUMBER, as_lists
+from fastfm.data.parallel import in_parallel
+from fastfm.data.rows import FIELDS, IDS, LABEL, VALUES, Rows, Source, quoted
+from fastfm.data.text import Block
 
-CHUNK_CHARACTERS = 1 << 24
-_NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
-_LABEL = rf"^{_NUMBER}$"
-_PAIR = rf"^\d{{1,19}}:{_NUMBER}$"
-_NOT_A_LABEL = "is not a numeric label; a libSVM row looks like `1 3:1 17:0.5`"
-
-
-def read_libsvm(path: Path) -> Samples:
-    """Ragged samples with the file's own ids, and its values and labels in float64.
-
-    The file may be compressed. Comments, blank lines and `qid:` are skipped.
-    """
-    chunks, lines_before = [], 0
-    for lines in _read_lines(path):
-        chunks.append(_parse(pa.array(lines, pa.large_string()), path, lines_before))
-        lines_before += len(lines)
-    if not any(len(chunk[0]) for chunk in chunks):
-        raise ValueError(f"{path} has no rows")
-    labels, lengths, ids, values = (
-        torch.from_numpy(np.concatenate(parts)) for parts in zip(*chunks, strict=True)
-    )
-    return Samples(ids, values, torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]), labels)
+SHAPES = {"libsvm": "id:value", "libffm": "field:id:value"}
+_TYPES = {FIELDS: pa.uint32(), IDS: pa.uint64(), VALUES: pa.float64()}
+_NAMES = {"libsvm": [IDS, VALUES], "libffm": [FIELDS, IDS, VALUES]}
+_ENTRY = {"libsvm": rf"(\d+):({NUMBER})", "libffm": rf"\d{{1,9}}:(\d+):({NUMBER})"}
+_FIRST_ROW = re.compile(
+    rf"(?:[ \t]*(?:#.*|{NUMBER}[ \t]*(?:#.*)?)?\n)*"  # comments, and rows without features
+    rf"[ \t]*(?:{NUMBER}[ \t]+)?(?:qid:\d+[ \t]+)?\d+:(\d+:)?\S".encode()
+)
+_BREAK_AT_SPACES = bytes.maketrans(b" \t", b"\n\n")
 
 
-def _read_lines(path: Path) -> Iterator[list[str]]:
-    with xopen(path, "rt", encoding="utf-8-sig", threads=0) as file:
-        try:
-            yield from iter(lambda: file.readlines(CHUNK_CHARACTERS), [])
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{path} is not UTF-8 text") from error
-        except Exception as error:  # Each decompressor has error classes of its own.
-            raise ValueError(f"{path} is damaged or cut short: {error}") from error
+def sparse_form(head: Block) -> str | None:
+    """Which of these formats the file has, if any."""
+    found = _FIRST_ROW.match(head.text)
+    return None if found is None else "libffm" if found[1] else "libsvm"
 
 
-def _parse(lines: Any, path: Path, lines_before: int) -> tuple[Any, ...]:
-    """Labels, row lengths, ids and values, as numpy arrays."""
-    lines = pc.utf8_trim_whitespace(pc.replace_substring_regex(lines, r"#.*|\sqid:\d+\b", ""))
-    is_row = pc.not_equal(lines, "")
-    line_numbers = pc.indices_nonzero(is_row).to_numpy() + lines_before + 1
-    tokens = pc.utf8_split_whitespace(lines.filter(is_row))
-    labels, pair_lists = pc.list_element(tokens, 0), pc.list_slice(tokens, 1)
-    pairs = pair_lists.flatten()
-    lengths = pc.list_value_length(pair_lists).to_numpy().astype(np.int64)
+def open_libsvm(name: str, form: str, head: Block, rest: Iterator[Block]) -> Source:
+    def chunks(wanted: dict[str, int]) -> Iterator[Rows]:
+        return in_parallel(partial(_parse, name, form, wanted), chain([head], rest))
 
-    def require(good: Any, texts: Any, problem: Callable[[str], str]) -> None:
-        bad = np.flatnonzero(~np.asarray(good))
-        if len(bad):
-            row = bad[0] if texts is labels else np.searchsorted(lengths.cumsum(), bad[0], "right")
-            text = texts[bad[0]].as_py()
-            raise ValueError(f"{path}, line {line_numbers[row]}: {text[:40]!r} {problem(text)}")
-
-    require(pc.match_substring_regex(labels, _LABEL), labels, lambda _: _NOT_A_LABEL)
-    require(pc.match_substring_regex(pairs, _PAIR), pairs, _why_no_pair)
-    halves = pc.split_pattern(pairs, ":")
-    ids = pc.list_element(halves, 0).cast(pa.uint64()).to_numpy()
-    values = pc.list_element(halves, 1).cast(pa.float64()).to_numpy()
-    targets = labels.cast(pa.float64()).to_numpy()
-    require(np.isfinite(targets), labels, lambda _: "is too large")
-    require(np.isfinite(values), pairs, lambda _: "is too large")
-    # Ids are only names, so those past 2^63 may wrap.
-    return targets, lengths, ids.view(np.int64), values
+    return Source(name, form, [LABEL], chunks)
 
 
-def _why_no_pair(text: str) -> str:
-    if text.count(":") == 2:
-        return "looks like libFFM's field:id:value; only id:value can be read"
-    return "is not id:value, with an id of up to 19 digits and a finite value such as 0.5"
+def _parse(name: str, form: str, wanted: dict[str, int], block: Block) -> Rows:
+    rows = _parse_plain(name, form, block)
+    if rows is None:
+        block = _without_extras(block)
+        rows = _parse_plain(name, form, block)
+    if rows is None:
+        raise ValueError(f"{name}, {_first_fault(form, block)}")
+    labels = rows.columns.pop(LABEL)
+    rows.columns.update(dict.fromkeys(wanted, labels))
+    return rows
+
+
+def _parse_plain(name: str, form: str, block: Block) -> Rows | None:
+    """None unless each line is empty, or starts with its label and has only entries after it."""
+    names = _NAMES[form]
+    blanks = b":" * (len(names) - 1)
+    text = blanks + block.text.replace(b"\n", b"\n" + blanks).translate(_BREAK_AT_SPACES)
+    try:
+        table = arrow_csv.read_csv(
+            pa.py_buffer(text),
+            arrow_csv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=names),
+            arrow_csv.ParseOptions(delimiter=":", quote_char=False),
+            arrow_csv.ConvertOptions(check_utf8=False, column_types=_TYPES, null_values=[""]),
+        ).combine_chunks()
+    except pa.ArrowInvalid:
+        return None
+    columns = {column: table[column].chunk(0) for column in names}
+    is_entry = columns[IDS].is_valid()
+    # The last line feed starts one more, empty, line.
+    starts = np.asarray(pc.indices_nonzero(pc.invert(is_entry)), np.int64)
+    if len(starts) != block.line_count + 1:
+        return None
+    entries = {column: cells.filter(is_entry) for column, cells in columns.items()}
+    if any(cells.null_count for cells in entries.values()):
+        return None
+    offsets, labels = starts - np.arange(len(starts)), columns[VALUES].take(starts[:-1])
+    is_row = np.asarray(labels.is_valid())
+    if np.diff(offsets)[~is_row].any() or not np.isfinite(np.asarray(entries[VALUES])).all():
+        return None
+    offsets = offsets[np.append(is_row, True)]
+    lists = {column: as_lists(cells, offsets) for column, cells in entries.items()}
+    lines = block.first_line + np.flatnonzero(is_row)
+    return Rows({LABEL: labels.drop_null(), **lists}, lines, f"{name}, line")
+
+
+def _without_extras(block: Block) -> Block:
+    """Drops comments, `qid:` and indents, and gives a row without a label the label NaN."""
+    text = pa.array([block.text], pa.large_binary())
+    for pattern, replacement in (
+        (r"#.*", ""),
+        (r"(?m)(?:^|[ \t])qid:\d+\b", ""),
+        (r"(?m)^[ \t]+", ""),
+        (r"(?m)^(\d+:)", r"nan \1"),
+    ):
+        text = pc.replace_substring_regex(text, pattern, replacement)
+    return block._replace(text=text[0].as_py())
+
+
+def _first_fault(form: str, block: Block) -> str:
+    entry, label = re.compile(_ENTRY[form], re.ASCII), re.compile(f"{NUMBER}|nan", re.ASCII)
+    for line, text in enumerate(block.text.decode().split("\n"), block.first_line):
+        for column, word in enumerate(re.findall(r"[^ \t]+", text), 1):
+            where = f"line {line}, column {column}: {quoted(word)}"
+            if column == 1:
+                if not label.fullmatch(word):
+                    return f"{where} is not a numeric label"
+            elif not (found := entry.fullmatch(word)):
+                return f"{where} is not {SHAPES[form]}, in plain numbers"
+            elif (
+                len(found[1].lstrip("0")) > 20
+                or int(found[1]) >= 2**64
+                or np.isinf(float(found[2]))
+            ):
+                return f"{where} is too large"
+    return f"lines {block.first_line} and on are not {SHAPES[form]}"

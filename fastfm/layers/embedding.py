@@ -54,6 +54,20 @@ class FieldEmbedding(nn.Embedding):
         layer.weight = nn.Parameter(embeddings, requires_grad=not freeze)
         return layer
 
+    def replace_rows(self, rows: Tensor) -> None:
+        """Any number of them, so ids must be global. The parameter stays the same object."""
+        assert isinstance(self.layout.features, int)
+        self.layout = FieldLayout(len(rows), self.layout.num_fields)
+        self.num_embeddings, self.weight.data = len(rows), rows
+
+    def grow(self, size: int) -> None:
+        """Adds freshly drawn rows."""
+        rows = self.weight.new_empty(size, self.embedding_dim)
+        prefer_huge_pages(rows)
+        rows[: self.num_embeddings] = self.weight.detach()
+        nn.init.normal_(rows[self.num_embeddings :], std=self.init_std)
+        self.replace_rows(rows)
+
     def lookup_options(self, ids: Tensor, offsets: Tensor | None) -> dict[str, Any]:
         """The keywords with which an op looks these ids up, once their shapes fit the fields."""
         self.layout.check(ids, offsets)

@@ -1,20 +1,67 @@
-"""From files to a trained model's metrics."""
+"""`fastfm train`: from files to a model file and its metrics."""
 
-import sys
+import logging
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from fastfm.data.fields import FieldOrder
-from fastfm.data.samples import Samples
+from fastfm.data.files import open_file
+from fastfm.data.frames import from_columns
+from fastfm.data.splits import TEST, TRAINING, VALIDATION
+from fastfm.data.store import NewFile
 from fastfm.data.synthetic import synthetic_clicks
-from fastfm.data.vocabulary import Vocabulary
-from fastfm.training.loop import evaluate, fit
-from fastfm.training.recipes import Recipe
-from fastfm.training.tasks import Metrics, choose_task
+from fastfm.training import plots, storage
+from fastfm.training.cache import cached, nameless_file
+from fastfm.training.checkpoint import Checkpoint
+from fastfm.training.dataset import Dataset, Plan, prepare
+from fastfm.training.metrics import Metrics
+from fastfm.training.predictor import Predictor
+from fastfm.training.recipes import RECIPES, Recipe
+from fastfm.training.scoring import evaluate, field_importance
+from fastfm.training.start import start
+from fastfm.training.tasks import label_name
 
-TEST_SHARE, VALID_SHARE = 0.2, 0.1
+log = logging.getLogger(__name__)
+
+VALID_SHARE, TEST_SHARE = 0.1, 0.2
+
+
+@dataclass(frozen=True)
+class Paths:
+    """Without `train`, the rows are the synthetic click log."""
+
+    train: Path | None = None
+    valid: Path | None = None
+    test: Path | None = None
+    init: Path | None = None
+    cache: Path | None = None
+    out: Path | None = None
+    plot: Path | None = None
+
+    @property
+    def data(self) -> dict[str, Path]:
+        given = {TRAINING: self.train, VALIDATION: self.valid, TEST: self.test}
+        return {part: path for part, path in given.items() if path is not None}
+
+    @property
+    def checkpoint(self) -> Path | None:
+        return self.out and Path(f"{self.out}.checkpoint")
+
+    def check(self, resume: bool) -> None:
+        if self.train is None and self.data:
+            raise ValueError("--valid and --test need a training file too")
+        if resume and self.out is None:
+            raise ValueError("--resume needs the --out of the run to go on with")
+        taken = list(self.data.values())
+        for path in filter(None, (self.out, self.checkpoint, self.plot)):
+            storage.check_writable(path)
+            if any(path.resolve() == other.resolve() for other in taken):
+                raise ValueError(f"{path} is in use by this run; name another file to write")
+            taken += [path, *filter(None, [self.init])]
+        if self.plot is not None:
+            plots.check(self.plot)
 
 
 @dataclass(frozen=True)
@@ -25,67 +72,83 @@ class Outcome:
 
 
 def train_and_test(
-    train_path: Path | None,
-    valid_path: Path | None,
-    test_path: Path | None,
-    *,
-    recipe: Recipe,
-    task_name: str | None,
-    seed: int,
+    paths: Paths,
+    plan: Plan,
+    model: str | None,
+    dim: int | None,
+    settings: dict[str, float | None],
     device: torch.device,
+    resume: bool = False,
 ) -> Outcome:
-    """Without a training file, uses the synthetic click log. Progress goes to standard error."""
-    generator = torch.Generator().manual_seed(seed)
-    parts = _read_parts(train_path, valid_path, test_path, generator)
-    task = choose_task(task_name, parts["training"].labels)
-    vocabulary = Vocabulary(parts["training"])
-    print(f"{train_path or 'synthetic click log'}: {len(vocabulary):,} features", file=sys.stderr)
-    for part, samples in parts.items():
-        unseen = 0 if part == "training" else vocabulary.unseen_share(samples)
-        if unseen == 1:
-            raise ValueError(f"the {part} rows share no feature with the training rows")
-        note = f"; {unseen:.2%} of their ids are new, and count as absent" if unseen else ""
-        print(f"{len(samples):,} {part} rows{note}", file=sys.stderr)
-    parts = {
-        part: replace(vocabulary.encode(samples), labels=task.targets(samples.labels, part))
-        for part, samples in parts.items()
-    }
-    num_fields = None
-    if recipe.model.uses_fields:
-        fields = FieldOrder(parts["training"], vocabulary)
-        num_fields = fields.count
-        parts = {part: fields.arrange(samples, part) for part, samples in parts.items()}
-    parts = {part: samples.to(device) for part, samples in parts.items()}
+    """A setting of None is the recipe's."""
+    paths.check(resume)
+    earlier = None if paths.init is None else Predictor.load(paths.init)
+    if earlier is not None:
+        _check_continues(earlier, plan, model, dim)
+        model, dim = earlier.name, earlier.dim
+    recipe = RECIPES[model or "nfm"].changed(dim, {}, **settings)
+    dataset = load_dataset(paths, plan, recipe, earlier)
+    predictor, trainer = start(dataset, recipe, earlier, plan.seed, device)
 
-    torch.manual_seed(seed)
-    model = recipe.build(len(vocabulary), num_fields).to(device)
-    torch.nn.init.constant_(model.bias, task.baseline)
-    print(f"{type(model).__name__}, {task.name}, on {device}", file=sys.stderr)
-    result = fit(model, task, parts["training"], parts["validation"], recipe.settings, generator)
-    print(f"keeping epoch {result.best_epoch}", file=sys.stderr)
-    test = evaluate(model, task, parts["test"]) if "test" in parts else None
-    return Outcome(result.valid, test, result.samples_per_second)
+    checkpoint = None
+    if paths.checkpoint is not None:
+        checkpoint = Checkpoint.of(paths.checkpoint, dataset, recipe, trainer.seed)
+        if resume:
+            checkpoint.restore(trainer)
+    parts, task, progress = dataset.parts, dataset.coding.task, trainer.progress
+    trainer.fit(parts[TRAINING], parts[VALIDATION], checkpoint.save if checkpoint else None)
+
+    test = evaluate(predictor.model, task, parts[TEST]) if TEST in parts else None
+    if paths.out is not None and checkpoint:
+        predictor.save(paths.out)
+        log.info(f"saved {paths.out}")
+        if trainer.has_converged:
+            checkpoint.path.unlink(missing_ok=True)
+    if paths.plot is not None:
+        importance = {}
+        if fields := dataset.coding.encoder.fields:
+            rises = field_importance(predictor.model, task, parts[VALIDATION])
+            importance = dict(zip(fields, rises.tolist(), strict=True))
+        plots.draw(paths.plot, progress, importance)
+    valid = progress.valid[progress.best_epoch - 1]
+    return Outcome(valid, test, progress.samples / progress.seconds)
 
 
-def _read_parts(
-    train_path: Path | None,
-    valid_path: Path | None,
-    test_path: Path | None,
-    generator: torch.Generator,
-) -> dict[str, Samples]:
-    """The training and validation samples, and any test samples."""
-    valid = test = None
-    if train_path is None:
-        if valid_path or test_path:
-            raise ValueError("--valid and --test need a training file too")
-        train = synthetic_clicks()
-    else:
-        from fastfm.data.libsvm import read_libsvm
+def load_dataset(paths: Paths, plan: Plan, recipe: Recipe, earlier: Predictor | None) -> Dataset:
+    plan = replace(
+        plan,
+        valid_share=0 if paths.valid else VALID_SHARE,
+        test_share=0 if paths.valid or paths.test else TEST_SHARE,
+        with_fields=recipe.uses_fields,
+    )
 
-        train = read_libsvm(train_path)
-        valid, test = (read_libsvm(path) if path else None for path in (valid_path, test_path))
-    if valid is None:
-        if test is None:
-            train, test = train.split(TEST_SHARE, generator)
-        train, valid = train.split(VALID_SHARE, generator)
-    return {"training": train, "validation": valid} | ({} if test is None else {"test": test})
+    def encode(new_file: NewFile) -> Dataset:
+        with ExitStack() as stack:
+            sources = {part: stack.enter_context(open_file(x)) for part, x in paths.data.items()}
+            if not sources:
+                clicks = synthetic_clicks()
+                sources[TRAINING] = from_columns(
+                    "the synthetic log", clicks.column_names, clicks.columns
+                )
+            log.info(f"reading {sources[TRAINING].name}")
+            dataset = prepare(sources, plan, earlier.coding if earlier else None, new_file)
+        dataset.coding.encoder.forget_counts()
+        return dataset
+
+    if paths.cache is None:
+        return encode(nameless_file)
+    inputs = [*paths.data.values(), *filter(None, [paths.init])]
+    return cached(paths.cache, inputs, (list(paths.data), plan), encode)
+
+
+def _check_continues(earlier: Predictor, plan: Plan, model: str | None, dim: int | None) -> None:
+    task = earlier.coding.task.name
+    kept = {"model": (model, earlier.name), "dim": (dim, earlier.dim), "task": (plan.task, task)}
+    for option, (given, stored) in kept.items():
+        if given not in (None, stored):
+            raise ValueError(f"--{option} is {given}, but the model of --init has {stored}")
+    earlier.coding.encoder.check_choices(plan.choices)
+    if plan.positive is not None:
+        classes = getattr(earlier.coding.task, "classes", [None, None])
+        if label_name(plan.positive) != label_name(classes[1]):
+            raise ValueError(f"the model of --init gives {earlier.coding.task.describe()}")

@@ -1,139 +1,177 @@
 """The one training loop."""
 
 import copy
-import math
-import sys
+import logging
 import time
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 from tqdm import tqdm
 
 from fastfm import optim
 from fastfm.data.samples import Samples
-from fastfm.layers import FieldAttention, PairAttention
 from fastfm.models import Model
-from fastfm.models.base import PairModel
+from fastfm.training import loader
+from fastfm.training.metrics import format_metrics
+from fastfm.training.recipes import Settings
+from fastfm.training.schedule import SMALL_FILE_ROWS, Progress
+from fastfm.training.scoring import DIVERGED, evaluate, fitting
 from fastfm.training.step import TrainStep
-from fastfm.training.tasks import Metrics, Task, format_metrics
+from fastfm.training.tasks import Task, mean
 
-EVALUATION_BATCH = 16384
-# Past the limits of its Triton kernels, attention holds up to `dim` numbers for each pair of fields
-# in a batch. The CPU obeys this too, so that both train alike.
-MAX_PAIR_NUMBERS = 1 << 29
-# Smaller gains still count for the best epoch, but do not keep training going.
-MIN_GAIN = 1e-4
+log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Settings:
-    """After each epoch without a gain the learning rate is multiplied by `lr_decay`, and after
-    `patience` in a row training stops. `batch_size=None` picks one by the number of rows.
-    """
-
-    epochs: int = 100
-    batch_size: int | None = None
-    lr: float = 0.01
-    l2: float = 0.0
-    lr_decay: float = 0.5
-    patience: int = 4
+# The cautious round has dense gradients, so it is only for tables up to this size.
+SMALL_TABLE_NUMBERS = 1 << 22
+# Reading the loss waits for the GPU.
+STEPS_BETWEEN_CHECKS = 256
 
 
-@dataclass(frozen=True)
-class Fit:
-    """The best epoch, and the validation metrics after each."""
+@contextmanager
+def seeded(device: torch.device, *seeds: int) -> Iterator[int]:
+    """Seeds torch's generators, and puts them back after. Gives a seed for other uses."""
+    seed, other = np.random.SeedSequence(seeds).generate_state(2).tolist()
+    with torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda"):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
+        yield other
 
-    best_epoch: int
-    history: list[Metrics]
-    samples_per_second: float
+
+class Trainer:
+    """Each epoch draws its random numbers from the seed and its own number, so runs can resume."""
+
+    def __init__(self, model: Model, task: Task, settings: Settings, seed: int) -> None:
+        self.model, self.task, self.settings, self.seed = model, task, settings, seed
+        self.progress = Progress()
+        self.best_weights: dict[str, Tensor] = {}
+        linear, tables = model.linear.weight, set(model.tables())
+        others = [parameter for parameter in model.parameters() if parameter not in tables]
+        groups = [
+            [linear],
+            [table for table in model.tables() if table is not linear],
+            [parameter for parameter in others if parameter.ndim > 1],
+            [parameter for parameter in others if parameter.ndim <= 1],
+        ]
+        self.optimizer = optim.Adam([{"params": group} for group in groups], lr=settings.lr)
+        may_restart = settings.l2 is None and sum(map(torch.numel, tables)) <= SMALL_TABLE_NUMBERS
+        self._first_weights = copy.deepcopy(model.state_dict()) if may_restart else None
 
     @property
-    def valid(self) -> Metrics:
-        return self.history[self.best_epoch - 1]
+    def has_converged(self) -> bool:
+        return self.progress.stale_epochs >= self.settings.patience
+
+    def fit(
+        self,
+        train: Samples,
+        valid: Samples | None,
+        after_epoch: Callable[["Trainer"], None] | None = None,
+    ) -> None:
+        """With validation samples it may stop early, and ends on the best epoch's weights."""
+        step, progress = self._new_step(train), self.progress
+        train = loader.placed(train, self.model.bias.device)
+        while progress.epochs < self.settings.epochs and not self.has_converged:
+            self._epoch(step, train)
+            report = f"epoch {progress.epochs:>3}  train loss {progress.losses[-1]:.4f}"
+            if valid is None:
+                progress.judge_by_loss(self.settings)
+            else:
+                self._validate(valid)
+                report += f"  valid {format_metrics(progress.valid[-1])}"
+            if self.has_converged and self._restart_cautiously(len(train)):
+                step = self._new_step(train)
+                report += "\nthe rows are few, so a second round tries L2 and a lower rate"
+            if after_epoch is not None:
+                after_epoch(self)
+            log.info(report)
+        if self.best_weights:
+            self.model.load_state_dict(self.best_weights)
+            log.info(f"keeping epoch {progress.best_epoch}")
+
+    def partial_fit(self, train: Samples) -> None:
+        """One epoch. The tables may have grown since the last."""
+        for table in self.model.tables():
+            state = self.optimizer.state.get(table, {})
+            for name, moment in state.items():
+                if moment.ndim and len(moment) < len(table):
+                    state[name] = functional.pad(moment, (0, 0, 0, len(table) - len(moment)))
+        self._epoch(self._new_step(train), loader.placed(train, self.model.bias.device))
+
+    def _new_step(self, train: Samples) -> TrainStep:
+        if self.progress.mean_weight is None:
+            self.progress.mean_weight = 1.0 if train.weights is None else mean(train.weights, None)
+        return TrainStep(self.model, self.optimizer, self.task.loss)
+
+    def _validate(self, valid: Samples) -> None:
+        metrics = evaluate(self.model, self.task, valid)
+        self.progress.judge(metrics, self.task, len(valid), self.settings)
+        if self.progress.best_epoch == self.progress.epochs:
+            for name, weight in self.model.state_dict().items():
+                if name not in self.best_weights:
+                    self.best_weights[name] = torch.empty_like(weight, device="cpu")
+                self.best_weights[name].copy_(weight)
+
+    def _restart_cautiously(self, rows: int) -> bool:
+        if self._first_weights is None or self.progress.first_round or rows >= SMALL_FILE_ROWS:
+            return False
+        self.model.load_state_dict(self._first_weights)
+        self.optimizer.state.clear()
+        self.progress.begin_cautious_round()
+        return True
+
+    def _set_options(self, rows: int) -> None:
+        options = self.progress.rates_and_decays(self.settings, rows)
+        for group, (rate, decay) in zip(self.optimizer.param_groups, options, strict=True):
+            group.update(lr=rate, weight_decay=decay)
+        for module in self.model.modules():
+            if isinstance(module, nn.Embedding):
+                # L2 is to decay whole tables, and a sparse gradient would decay only its own rows.
+                module.sparse = not self.optimizer.param_groups[0]["weight_decay"]
+
+    def _epoch(self, step: TrainStep, train: Samples) -> None:
+        progress, device, rows = self.progress, self.model.bias.device, len(train)
+        size = min(self.settings.batch_size or fitting(self.model, progress.batch_size(rows)), rows)
+        total = torch.zeros((), dtype=torch.float64, device=device)
+        start, epoch = time.perf_counter(), progress.epochs + 1
+        unit = progress.mean_weight or 1.0
+        self._set_options(rows)
+        self.model.train()
+        with seeded(device, self.seed, epoch) as seed, torch.enable_grad():
+            order = loader.shuffled(rows, size, torch.Generator().manual_seed(seed))
+            # The bar shows only on a terminal, and only if the epoch is slow.
+            quiet = None if log.isEnabledFor(logging.INFO) else True
+            bar = tqdm(order, f"epoch {epoch}", -(-rows // size), False, disable=quiet, delay=1)
+            unused = _unused_norms(self.model)
+            for i, batch in enumerate(loader.batches(train, bar, device), 1):
+                weight = None if batch.weights is None else batch.weights / unit
+                loss = step(*batch.inputs, target=batch.labels, weight=weight)
+                total.add_(loss, alpha=len(batch))
+                while unused:
+                    norm, momentum = unused.pop()
+                    norm.momentum = momentum
+                if i % STEPS_BETWEEN_CHECKS == 0 and not total.isfinite():
+                    break
+        if not total.isfinite():
+            raise FloatingPointError(DIVERGED)
+        progress.losses.append(float(total) / rows)
+        progress.samples += rows
+        progress.seconds += time.perf_counter() - start
 
 
-def fit(
-    model: Model,
-    task: Task,
-    train: Samples,
-    valid: Samples,
-    settings: Settings,
-    generator: torch.Generator,
-) -> Fit:
-    """Trains on samples whose labels are the task's targets, and keeps the best epoch's weights."""
-    optimizer = _optimizer(model, settings)
-    step = TrainStep(model, optimizer, task.loss)
-    # A small file still needs a few dozen steps an epoch.
-    batch_size = settings.batch_size or _fitting(model, min(max(len(train) // 48, 32), 4096))
-    history: list[Metrics] = []
-    best_epoch, best_merit, best_state = 0, -math.inf, {}
-    stale, seconds = 0, 0.0
+def _unused_norms(model: Model) -> list[tuple[Any, float | None]]:
+    """Makes them take their first batch's statistics whole. Returns the momenta to put back.
 
-    for epoch in range(1, settings.epochs + 1):
-        order = torch.randperm(len(train), generator=generator).to(train.ids.device)
-        batches = order.split(min(batch_size, len(train)))
-        start = time.perf_counter()
-        loss = _train_epoch(step, train, batches, f"epoch {epoch}")
-        seconds += time.perf_counter() - start
-        history.append(evaluate(model, task, valid))
-        print(
-            f"epoch {epoch:>3}  train loss {loss:.4f}  valid {format_metrics(history[-1])}",
-            file=sys.stderr,
-        )
-
-        merit = task.merit(history[-1])
-        stale = 0 if merit > best_merit + MIN_GAIN else stale + 1
-        if merit > best_merit:
-            best_epoch, best_merit, best_state = epoch, merit, copy.deepcopy(model.state_dict())
-        if stale >= settings.patience:
-            break
-        if stale:
-            for group in optimizer.param_groups:
-                group["lr"] *= settings.lr_decay
-
-    model.load_state_dict(best_state)
-    return Fit(best_epoch, history, len(history) * len(train) / seconds)
-
-
-@torch.no_grad()
-def evaluate(model: Model, task: Task, samples: Samples) -> Metrics:
-    model.eval()
-    order = torch.arange(len(samples), device=samples.ids.device)
-    batches = order.split(_fitting(model, EVALUATION_BATCH))
-    outputs = torch.cat([model(*samples.take(index).inputs) for index in batches])
-    if not outputs.isfinite().all():
-        raise FloatingPointError("training diverged; try a smaller learning rate or L2")
-    return task.metrics(outputs, samples.labels)
-
-
-def _fitting(model: Model, batch_size: int) -> int:
-    """The batch size, or a smaller one if the model attends to very many or very wide fields."""
-    attends = any(isinstance(m, FieldAttention | PairAttention) for m in model.modules())
-    if not (attends and isinstance(model, PairModel)):
-        return batch_size
-    fields, dim = model.embedding.layout.num_fields or 1, max(16, model.embedding.embedding_dim)
-    return max(1, min(batch_size, MAX_PAIR_NUMBERS // (fields**2 * dim)))
-
-
-def _optimizer(model: Model, settings: Settings) -> torch.optim.Optimizer:
-    tables = model.tables()
-    decayed = set(tables)
-    others = [parameter for parameter in model.parameters() if parameter not in decayed]
-    groups: list[dict[str, Any]] = [
-        {"params": tables, "weight_decay": settings.l2},
-        {"params": others},
-    ]
-    return optim.Adam(groups, lr=settings.lr)
-
-
-def _train_epoch(step: TrainStep, train: Samples, batches: tuple[Tensor, ...], title: str) -> float:
-    """Returns the mean loss."""
-    step.model.train()
-    total = torch.zeros((), dtype=torch.float64, device=train.ids.device)
-    # The bar shows only on a terminal, and only if the epoch is slow.
-    for index in tqdm(batches, title, leave=False, disable=None, delay=1, unit="batch"):
-        batch = train.take(index)
-        total.add_(step(*batch.inputs, target=batch.labels), alpha=len(batch))
-    return float(total) / len(train)
+    Their variance starts at 1, and that of fresh pairs is a millionth of it. It would take over a
+    hundred steps to get there, and until then the model would predict without its layers.
+    """
+    norms = [m for m in model.modules() if isinstance(m, nn.BatchNorm1d)]
+    unused = [(norm, norm.momentum) for norm in norms if not norm.num_batches_tracked]
+    for norm, _ in unused:
+        norm.momentum = 1.0
+    return unused

@@ -1,35 +1,56 @@
 """The settings that the trainer uses for each model, which may differ from the class's defaults."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fastfm.models import AFM, DIFM, FIFM, FM, IFM, LR, NFM, DeepFIFM, DeepFM, Model
-from fastfm.training.loop import Settings
+from fastfm.models import MODELS
+
+MAX_DIM = 4096
+
+
+@dataclass(frozen=True)
+class Settings:
+    """After each epoch without a gain the learning rate is multiplied by `lr_decay`, and after
+    `patience` in a row training stops. `batch_size=None` picks one by the number of rows, and
+    `l2=None` lets the loop try a penalty on a small file.
+    """
+
+    epochs: int = 100
+    batch_size: int | None = None
+    lr: float = 0.01
+    l2: float | None = None
+    lr_decay: float = 0.5
+    patience: int = 4
 
 
 @dataclass(frozen=True)
 class Recipe:
-    model: type[Model]
+    """`model` is a name in MODELS, and `options` are its class's."""
+
+    model: str
     options: dict[str, Any] = field(default_factory=dict)
     settings: Settings = field(default_factory=Settings)
     dim: int = 16
 
-    def build(self, rows: int, num_fields: int | None) -> Model:
-        options: dict[str, Any] = {"dim": self.dim, "num_fields": num_fields, **self.options}
-        # L2 is to decay whole tables, and a sparse gradient would decay only its own rows.
-        return self.model(rows, sparse=not self.settings.l2, **options)
+    @property
+    def uses_fields(self) -> bool:
+        return MODELS[self.model].uses_fields
+
+    def changed(self, dim: int | None, options: dict[str, Any], **settings: Any) -> "Recipe":
+        """None leaves a setting as it is."""
+        given = {name: value for name, value in settings.items() if value is not None}
+        return Recipe(
+            self.model, self.options | options, replace(self.settings, **given), dim or self.dim
+        )
 
 
-RECIPES = {
-    "lr": Recipe(LR, settings=Settings(lr=0.05)),
-    "fm": Recipe(FM),
+_TUNED = [
+    Recipe("lr", settings=Settings(lr=0.05)),
     # The NFM paper's regularisation; the class's two plain layers overfit sooner.
-    "nfm": Recipe(NFM, {"hidden": (64,), "batch_norm": True, "pool_dropout": 0.5, "dropout": 0.2}),
-    "afm": Recipe(AFM),
-    "fifm": Recipe(FIFM),
+    Recipe("nfm", {"hidden": [64], "batch_norm": True, "pool_dropout": 0.5, "dropout": 0.2}),
     # These three also overfit with their classes' wider layers.
-    "deepfm": Recipe(DeepFM, {"hidden": (128, 128), "batch_norm": True, "dropout": 0.2}),
-    "deepfifm": Recipe(DeepFIFM, {"hidden": (128, 128), "dropout": 0.0}),
-    "ifm": Recipe(IFM, {"hidden": (64,)}),
-    "difm": Recipe(DIFM),
-}
+    Recipe("deepfm", {"hidden": [128, 128], "batch_norm": True, "dropout": 0.2}),
+    Recipe("deepfifm", {"hidden": [128, 128], "dropout": 0.0}),
+    Recipe("ifm", {"hidden": [64]}),
+]
+RECIPES = {name: Recipe(name) for name in MODELS} | {recipe.model: recipe for recipe in _TUNED}

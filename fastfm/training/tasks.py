@@ -1,124 +1,197 @@
 """What a model predicts: how labels become targets, the loss, and the metrics."""
 
 import math
-from collections.abc import Callable
-from typing import Protocol
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import functional
 
-Metrics = dict[str, float]
+from fastfm.data import cells
+from fastfm.data.rows import Array, Passes, Rows, listed, quoted
+from fastfm.data.samples import Samples
+from fastfm.training.metrics import Metrics, auc
+
+# On so many validation rows, log loss counts as much as AUC.
+FEW_ROWS = 5000
+_YES = ("1", "true", "yes")
+_NO = ("0", "-1", "false", "no")
+_NEGATIVE = re.compile(r"(not?|non)[ _-]?.*|n|f|neg(ative)?|un.+|skip(ped)?|ignored?|view(ed)?|bad")
 
 
-class Task(Protocol):
-    """Fitted on the training labels."""
-
-    name: str
-    # The best constant output, at which a model's bias starts.
-    baseline: float
-
-    def targets(self, labels: Tensor, part: str) -> Tensor:
-        """float32 [B]. Raises ValueError, naming the `part` of the data, at unusable labels."""
-
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor: ...
-
-    def metrics(self, outputs: Tensor, targets: Tensor) -> Metrics: ...
-
-    def merit(self, metrics: Metrics) -> float:
-        """What early stopping makes as large as it can."""
+def mean(values: Tensor, weights: Tensor | None) -> float:
+    return float(np.average(values.numpy(), weights=None if weights is None else weights.numpy()))
 
 
+def label_name(label: object) -> str:
+    """One spelling for 1, "1.0" and "+1", and for "Yes" and "yes"."""
+    text = str(label).strip().casefold()
+    if re.fullmatch(r"[+-]?\d+", text):
+        return str(int(text))
+    return f"{float(text):.15g}" if re.fullmatch(cells.NUMBER, text) else text
+
+
+@dataclass(frozen=True)
 class Binary:
-    """The larger of two labels is the positive one."""
+    """`classes` are the negative and the positive label, as the user has them."""
 
-    name = "binary"
+    classes: list[Any]
+    name: ClassVar[str] = "binary"
 
-    def __init__(self, labels: Tensor) -> None:
-        self.classes = labels.unique()
-        if len(self.classes) != 2:
-            raise ValueError(
-                f"a binary task needs two labels, but the training rows have {len(self.classes)}"
-            )
-        rate = float((labels == self.classes[1]).double().mean())
-        self.baseline = math.log(rate / (1 - rate))
+    @classmethod
+    def of(cls, labels: list[Any], positive: str | None = None) -> "Binary":
+        """The later of two sorted labels is the positive one, unless it is a word of denial."""
+        names = [label_name(label) for label in labels]
+        if positive is not None and label_name(positive) not in names:
+            raise ValueError(f"there is no label {quoted(positive)}, only {listed(names)}")
+        first, last = (name in _NO or bool(_NEGATIVE.fullmatch(name)) for name in names)
+        is_reversed = last and not first and not re.fullmatch(cells.NUMBER, names[1])
+        if positive is not None:
+            is_reversed = label_name(positive) == names[0]
+        return cls(labels[::-1] if is_reversed else labels)
 
-    def targets(self, labels: Tensor, part: str) -> Tensor:
-        negative, positive = self.classes.tolist()
-        # 0 and -1 are two spellings of one label.
-        negatives = (0, -1) if positive == 1 and negative in (0, -1) else (negative,)
-        found = labels.unique().tolist()
-        for label in found:
-            if label != positive and label not in negatives:
-                raise ValueError(
-                    f"the {part} rows have the label {label:g}, "
-                    f"but the training rows have only {negative:g} and {positive:g}"
-                )
-        if positive not in found or len(found) == 1:
-            raise ValueError(
-                f"AUC needs both labels, but all {len(labels)} {part} rows have {found[0]:g}; "
-                "give --valid and --test files that have both"
-            )
-        return labels.eq(positive).float()
+    def targets(self, rows: Rows, column: str) -> Array:
+        names = [label_name(label) for label in self.classes]
+        meanings = {name: float(target) for target, name in enumerate(names)}
+        for no, yes in names, names[::-1]:
+            if no in _NO and yes in _YES:
+                meanings |= dict.fromkeys(_NO, meanings[no]) | dict.fromkeys(_YES, meanings[yes])
+        distinct, codes = cells.single_texts(rows, column)
+        found = [meanings.get(label_name(text), np.nan) for text in distinct.to_pylist()]
+        targets = np.array(found, np.float32)[codes]
+        rows.refuse(np.isnan(targets), column, f"is neither of the labels {listed(self.classes)}")
+        return targets
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return functional.binary_cross_entropy_with_logits(outputs, targets)
+    def baseline(self, train: Samples) -> float:
+        """The best constant output, at which a model's bias starts."""
+        least = 0.5 / (len(train) + 1)
+        rate = min(max(mean(train.labels, train.weights), least), 1 - least)
+        return math.log(rate / (1 - rate))
 
-    def metrics(self, outputs: Tensor, targets: Tensor) -> Metrics:
-        from sklearn.metrics import roc_auc_score
+    loss = staticmethod(functional.binary_cross_entropy_with_logits)
 
-        return {
-            "auc": float(roc_auc_score(targets.cpu().numpy(), outputs.cpu().numpy())),
-            "logloss": float(self.loss(outputs.double(), targets.double())),
-        }
+    def predictions(self, outputs: Tensor) -> Tensor:
+        return outputs.sigmoid()
 
-    def merit(self, metrics: Metrics) -> float:
-        return metrics["auc"]
+    def metrics(self, outputs: Tensor, samples: Samples) -> Metrics:
+        weights = None if samples.weights is None else samples.weights.numpy()
+        scored = outputs.numpy(), samples.labels.numpy(), weights
+        metrics = {"auc": auc(*scored, None), "logloss": mean_loss(self, outputs, samples)}
+        if samples.groups is not None:
+            metrics["group_auc"] = auc(*scored, samples.groups.numpy())
+        return metrics
+
+    def merit(self, metrics: Metrics, rows: int, loss_factor: float = 1) -> float:
+        """What early stopping makes as large as it can.
+
+        AUC alone is noisy on few rows, and is perfect long before the probabilities are right.
+        """
+        return (metrics["auc"] or 0) - FEW_ROWS / rows * loss_factor * (metrics["logloss"] or 0)
+
+    def describe(self) -> str:
+        return f"the probability of {quoted(self.classes[1])}, against {quoted(self.classes[0])}"
 
 
+@dataclass(frozen=True)
 class Regression:
     """Models learn standardised labels, so that one learning rate suits any unit."""
 
-    name = "regression"
-    baseline = 0.0
+    mean: float
+    scale: float
+    name: ClassVar[str] = "regression"
 
-    def __init__(self, labels: Tensor) -> None:
-        self.mean = float(labels.mean())
-        self.scale = float(labels.std(correction=0)) or 1.0
+    @classmethod
+    def fit(cls, training: Passes, column: str) -> "Regression":
+        labels = np.concatenate([cells.finite_numbers(r, column, "label") for r in training()])
+        with np.errstate(all="ignore"):
+            task = cls(float(labels.mean()), float(labels.std()) or 1.0)
+        if not math.isfinite(task.scale):
+            raise ValueError(f"column {quoted(column)} has labels too large to learn")
+        return task
 
-    def targets(self, labels: Tensor, part: str) -> Tensor:
-        targets = ((labels - self.mean) / self.scale).float()
-        if not (math.isfinite(self.scale) and targets.isfinite().all()):
-            raise ValueError(f"the {part} rows have labels too large to learn")
+    def targets(self, rows: Rows, column: str) -> Array:
+        with np.errstate(over="ignore"):
+            labels = cells.finite_numbers(rows, column, "label")
+            targets = ((labels - self.mean) / self.scale).astype(np.float32)
+        rows.refuse(np.isinf(targets), column, "is too large a label")
         return targets
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return functional.mse_loss(outputs, targets)
+    def baseline(self, train: Samples) -> float:
+        return mean(train.labels, train.weights)
 
-    def metrics(self, outputs: Tensor, targets: Tensor) -> Metrics:
-        return {"rmse": self.scale * math.sqrt(self.loss(outputs.double(), targets.double()))}
+    loss = staticmethod(functional.mse_loss)
 
-    def merit(self, metrics: Metrics) -> float:
-        return -metrics["rmse"] / self.scale
+    def predictions(self, outputs: Tensor) -> Tensor:
+        """In float64 where float32 would round the labels' spread away."""
+        dtype = torch.float32 if abs(self.mean) < 100 * self.scale < 1e30 else torch.float64
+        return (self.mean + self.scale * outputs.double()).to(dtype)
+
+    def metrics(self, outputs: Tensor, samples: Samples) -> Metrics:
+        return {"rmse": self.scale * math.sqrt(mean_loss(self, outputs, samples))}
+
+    def merit(self, metrics: Metrics, rows: int, loss_factor: float = 1) -> float:
+        return -loss_factor * (metrics["rmse"] or 0) / self.scale
+
+    def describe(self) -> str:
+        return "a number"
 
 
-TASKS: dict[str, Callable[[Tensor], Task]] = {"binary": Binary, "regression": Regression}
+Task = Binary | Regression
+TASKS: dict[str, type[Task]] = {task.name: task for task in (Binary, Regression)}
 
 
-def choose_task(name: str | None, labels: Tensor) -> Task:
+def mean_loss(task: Task, outputs: Tensor, samples: Samples) -> float:
+    losses = task.loss(outputs.double(), samples.labels.double(), reduction="none")
+    return mean(losses, samples.weights)
+
+
+def choose_task(
+    name: str | None, positive: str | None, everything: Passes, training: Passes, column: str
+) -> Task:
     """The named task, or without a name the one that the labels suggest."""
-    if name is None:
-        distinct = labels.unique()
-        if len(distinct) == 1:
-            raise ValueError(f"there is nothing to learn: every training label is {labels[0]:g}")
-        if distinct[:4].tolist() == [-1, 0, 1]:
+    if name == Regression.name:
+        if positive is not None:
+            raise ValueError("a regression has no positive label")
+        return Regression.fit(training, column)
+    counts, spellings = _count_labels(everything, column)
+    common = [label for label, _ in counts.most_common(2)]
+    is_numeric = all(re.fullmatch(cells.NUMBER, label) for label in common)
+    if len(counts) == 1:
+        raise ValueError(f"there is nothing to learn: every label is {quoted(common[0])}")
+    if name is None and positive is None and len(counts) > 2 and is_numeric:
+        if set(counts) == {"-1", "0", "1"}:
             raise ValueError(
-                "the training labels are -1, 0 and 1: "
-                "spell the negative one way, or give --task regression"
+                "the labels are -1, 0 and 1: spell the negative one way, or give --task regression"
             )
-        name = "binary" if len(distinct) == 2 else "regression"
-    return TASKS[name](labels)
+        strays = counts.total() - sum(counts[label] for label in common)
+        if not (set(common) <= {"-1", "0", "1"} and strays <= max(1, counts.total() // 1000)):
+            return Regression.fit(training, column)
+    common.sort(key=float if is_numeric else str)
+    task = Binary.of([spellings[label] for label in common], positive)
+    try:
+        for rows in everything() if len(counts) > 2 else ():
+            task.targets(rows, column)
+    except ValueError as error:
+        advice = "for numbers, give --task regression" if is_numeric else "there can be only two"
+        raise ValueError(f"{error}; {advice}") from None
+    return task
 
 
-def format_metrics(metrics: Metrics) -> str:
-    titles = {"auc": "AUC", "logloss": "log loss", "rmse": "RMSE"}
-    return "  ".join(f"{titles[name]} {value:#.4g}" for name, value in metrics.items())
+def _count_labels(everything: Passes, column: str) -> tuple[Counter[str], dict[str, Any]]:
+    """It stops at a few dozen distinct labels. Each also has its first spelling, or its number."""
+    counts: Counter[str] = Counter()
+    spellings: dict[str, Any] = {}
+    for rows in everything():
+        rows.refuse(cells.is_blank(rows.columns[column]), column, "stands where a label is needed")
+        texts = cells.single_texts(rows, column)
+        for text, count in zip(texts.distinct.to_pylist(), texts.counts().tolist(), strict=True):
+            label = label_name(text)
+            counts += {label: count}
+            spellings.setdefault(label, int(label) if re.fullmatch(r"-?\d+", label) else text)
+            if len(counts) > 32:
+                return counts, spellings
+    return counts, spellings

@@ -1,0 +1,81 @@
+"""Test AUC of `fastfm train` with default options, beside a tuned logistic regression.
+
+python benchmarks/accuracy.py FOLDER
+
+FOLDER has criteo/sample.tsv.xz, avazu/sample.csv.xz and porto_seguro/sample.csv.xz.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.compose import make_column_transformer
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import GridSearchCV
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+from fastfm.data.splits import PARTS, TEST, split
+from fastfm.training.dataset import Plan
+from fastfm.training.job import TEST_SHARE, VALID_SHARE, Paths, train_and_test
+
+FILES = {
+    "criteo": "criteo/sample.tsv.xz",
+    "avazu": "avazu/sample.csv.xz",
+    "porto_seguro": "porto_seguro/sample.csv.xz",
+}
+STRENGTHS = [0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0]
+
+
+def usual_features(name: str, path: Path) -> tuple[pd.DataFrame, pd.Series, list[str]]:
+    """As each set is usually prepared: features, labels, and the columns to one-hot encode."""
+    if name == "criteo":
+        table = pd.read_csv(path, sep="\t", header=None).rename(columns=str)
+        counts = table.iloc[:, 1:14]
+        table[counts.columns] = counts.where(counts <= 2, np.log(counts.clip(2)) ** 2 // 1 + 2)
+        labels = table.pop("0")
+    else:
+        table = pd.read_csv(path).drop(columns="id")
+        labels = table.pop("click" if name == "avazu" else "target")
+    return table, labels, [c for c in table if name != "porto_seguro" or c.endswith("_cat")]
+
+
+def logistic_auc(name: str, folder: Path, seed: int) -> float:
+    """On our test rows. It trains on all others, with C from 3-fold cross-validation."""
+    table, labels, categorical = usual_features(name, folder / FILES[name])
+    is_test = split(len(table), VALID_SHARE, TEST_SHARE, seed) == PARTS.index(TEST)
+    one_hot = OneHotEncoder(handle_unknown="ignore"), categorical
+    encoder = make_column_transformer(one_hot, remainder=StandardScaler())
+    search = GridSearchCV(
+        LogisticRegression(max_iter=500), {"C": STRENGTHS}, scoring="roc_auc", cv=3
+    )
+    search.fit(encoder.fit_transform(table[~is_test]), labels[~is_test])
+    scores = search.decision_function(encoder.transform(table[is_test]))
+    return roc_auc_score(labels[is_test], scores)
+
+
+def our_auc(name: str, folder: Path, seed: int, model: str) -> float:
+    paths, cpu = Paths(folder / FILES[name]), torch.device("cpu")
+    return train_and_test(paths, Plan(seed=seed), model, None, {}, cpu).test["auc"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--models", default="lr,fm,nfm,fifm")
+    parser.add_argument("--seeds", type=int, default=3)
+    options = parser.parse_args()
+    models, seeds = options.models.split(","), range(options.seeds)
+    print(f"| sample | scikit-learn | {' | '.join(models)} |")
+    for name in FILES:
+        rows = [[logistic_auc(name, options.folder, seed) for seed in seeds]]
+        rows += [[our_auc(name, options.folder, seed, m) for seed in seeds] for m in models]
+        print(f"| {name} | {' | '.join(f'{np.mean(row):.4f}' for row in rows)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

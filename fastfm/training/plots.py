@@ -1,0 +1,53 @@
+"""The learning curve and the fields' importance, as one picture."""
+
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+
+from fastfm.training.metrics import TITLES
+from fastfm.training.schedule import Progress
+from fastfm.training.storage import replacing
+
+FORMATS = ".png", ".svg", ".pdf"
+MOST_FIELDS = 30
+
+
+def check(path: Path) -> None:
+    if path.suffix.lower() not in FORMATS:
+        raise ValueError(f"{path}: a plot's name must end in {', '.join(FORMATS)}")
+    if find_spec("matplotlib") is None:
+        raise ValueError("plots need matplotlib: pip install matplotlib")
+
+
+def draw(path: Path, progress: Progress, importance: dict[str, float]) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure((13 if importance else 7, 6), layout="constrained")
+    panels = figure.subplot_mosaic(
+        [[name, "fields"] if importance else [name] for name in ("loss", "metric")]
+    )
+    epochs = range(1, progress.epochs + 1)
+    loss, metric = panels["loss"], panels["metric"]
+    loss.plot(epochs, progress.losses, ".-", label="training")
+    for name in progress.valid[0]:
+        values = [metrics[name] for metrics in progress.valid]
+        panel = loss if name == "logloss" else metric
+        panel.plot(epochs, values, ".-", label=f"validation {TITLES[name]}")  # type: ignore[arg-type]
+    loss.set(title="Learning curve", ylabel="loss")
+    metric.set(xlabel="epoch")
+    for panel in loss, metric:
+        panel.axvline(progress.best_epoch, color="grey", linestyle=":", label="kept epoch")
+        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+        panel.legend()
+
+    if importance:
+        names = sorted(importance, key=importance.__getitem__)[-MOST_FIELDS:]
+        places, fields = range(len(names)), panels["fields"]
+        fields.barh(places, [importance[name] for name in names])
+        # A $ in a column's name is no formula.
+        fields.set_yticks(places, [" ".join(name.split())[:40] for name in names], parse_math=False)
+        fields.set(title="Field importance", xlabel="rise in validation loss when it is shuffled")
+    with replacing(path) as partial, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        figure.savefig(partial, format=path.suffix.lower()[1:])
