@@ -15,7 +15,8 @@ SNIPPETS = {
 
 
 @pytest.mark.parametrize("page", SNIPPETS)
-def test_snippets_run(page):
+def test_snippets_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     names, code = {}, "\n".join(SNIPPETS[page])
     for module in re.findall(r"^(?:from|import) ((?:torchfm|deepctr|fuxictr|onnx)\S*)", code, re.M):
         peer(module)

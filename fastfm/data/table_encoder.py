@@ -163,7 +163,7 @@ def choose_columns(
 ) -> dict[str, str | None]:
     """Each column's kind, if the user or the format gave one.
 
-    Unless they are given a kind, the `others`, such as the label, are left out, and time is ignored.
+    Without a given kind, `others` such as the label are left out, and the time is ignored.
     """
     given: dict[str, str] = {}
     for kind in KINDS:

@@ -28,7 +28,7 @@ class Checkpoint:
         settings = {k: v for k, v in asdict(recipe.settings).items() if k != "epochs"}
         run = {"model": recipe.model, "dim": recipe.dim, "seed": seed, **settings}
         run["data or columns"] = storage.checksum(json.dumps(tree), [*arrays.values(), *samples])
-        return cls(path, run)
+        return cls(path, json.loads(json.dumps(run)))  # as it will come back
 
     def save(self, trainer: Trainer) -> None:
         progress = trainer.progress

@@ -326,7 +326,7 @@ class FMClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 
     def predict_proba(self, X: Any) -> Array:
         logits = torch.from_numpy(self.decision_function(X))
-        return torch.stack([-logits, logits], 1).sigmoid().numpy()
+        return self._predictor.coding.task.predictions(torch.stack([-logits, logits], 1)).numpy()
 
     def predict(self, X: Any) -> Array:
         is_second = self.decision_function(X) > 0

@@ -11,6 +11,7 @@ from fastfm.data.samples import Samples
 # A window is that many blocks from anywhere in the file. Its rows are shuffled fully, so the disk
 # is read in long runs, and only one window at a time has to stay in the page cache.
 BLOCK_ROWS, WINDOW_BLOCKS = 1024, 1024
+TILE_ROWS = 32
 GPU_SHARE = 0.25
 
 
@@ -30,7 +31,11 @@ def shuffled(count: int, batch_size: int, generator: torch.Generator) -> Iterato
 
 
 def in_order(count: int, batch_size: int) -> Iterator[Tensor]:
-    return (torch.arange(i, min(i + batch_size, count)) for i in range(0, count, batch_size))
+    """The last sample is repeated to fill a tile, or its place would change how it is rounded."""
+    end = -(-count // TILE_ROWS) * TILE_ROWS
+    size = batch_size // TILE_ROWS * TILE_ROWS or batch_size
+    starts = range(0, count, size)
+    return (torch.arange(i, min(i + size, end)).clamp_(max=count - 1) for i in starts)
 
 
 def placed(samples: Samples, device: torch.device) -> Samples:

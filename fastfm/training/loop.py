@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -134,9 +135,14 @@ class Trainer:
                 # L2 is to decay whole tables, and a sparse gradient would decay only its own rows.
                 module.sparse = not self.optimizer.param_groups[0]["weight_decay"]
 
+    def _even_batch_size(self, rows: int) -> int:
+        """A last batch of a few rows would be the noisiest step, just before validation."""
+        steps = math.ceil(rows / fitting(self.model, self.progress.batch_size(rows)))
+        return math.ceil(rows / steps)
+
     def _epoch(self, step: TrainStep, train: Samples) -> None:
         progress, device, rows = self.progress, self.model.bias.device, len(train)
-        size = min(self.settings.batch_size or fitting(self.model, progress.batch_size(rows)), rows)
+        size = min(self.settings.batch_size or self._even_batch_size(rows), rows)
         total = torch.zeros((), dtype=torch.float64, device=device)
         start, epoch = time.perf_counter(), progress.epochs + 1
         unit = progress.mean_weight or 1.0
@@ -146,7 +152,9 @@ class Trainer:
             order = loader.shuffled(rows, size, torch.Generator().manual_seed(seed))
             # The bar shows only on a terminal, and only if the epoch is slow.
             quiet = None if log.isEnabledFor(logging.INFO) else True
-            bar = tqdm(order, f"epoch {epoch}", -(-rows // size), False, disable=quiet, delay=1)
+            bar = tqdm(
+                order, f"epoch {epoch}", math.ceil(rows / size), False, disable=quiet, delay=1
+            )
             unused = _unused_norms(self.model)
             for i, batch in enumerate(loader.batches(train, bar, device), 1):
                 weight = None if batch.weights is None else batch.weights / unit

@@ -12,7 +12,7 @@ MAX_DIM = 4096
 class Settings:
     """After each epoch without a gain the learning rate is multiplied by `lr_decay`, and after
     `patience` in a row training stops. `batch_size=None` picks one by the number of rows, and
-    `l2=None` lets the loop try a penalty on a small file.
+    `l2=None` lets the loop try a second, cautious round on a small file.
     """
 
     epochs: int = 100
@@ -21,6 +21,10 @@ class Settings:
     l2: float | None = None
     lr_decay: float = 0.5
     patience: int = 4
+    # For that round: the learning rate, and the weight decay times the number of rows, of the
+    # linear table, the other tables, the layers' matrices and the rest.
+    cautious_rates: tuple[float, ...] = 0.005, 0.001, 0.0002, 0.0002
+    cautious_l2: tuple[float, ...] = 12.0, 300.0, 100.0, 0.0
 
 
 @dataclass(frozen=True)
@@ -44,13 +48,17 @@ class Recipe:
         )
 
 
+# These gates start near 0 and weigh the linear term, so that both must be freer to grow.
+_GATED = Settings(cautious_rates=(0.01, 0.001, 0.0002, 0.0002), cautious_l2=(1.0, 300.0, 60.0, 0.0))
 _TUNED = [
+    Recipe("fifm", settings=_GATED),
+    Recipe("difm", settings=_GATED),
     Recipe("lr", settings=Settings(lr=0.05)),
     # The NFM paper's regularisation; the class's two plain layers overfit sooner.
     Recipe("nfm", {"hidden": [64], "batch_norm": True, "pool_dropout": 0.5, "dropout": 0.2}),
     # These three also overfit with their classes' wider layers.
     Recipe("deepfm", {"hidden": [128, 128], "batch_norm": True, "dropout": 0.2}),
-    Recipe("deepfifm", {"hidden": [128, 128], "dropout": 0.0}),
+    Recipe("deepfifm", {"hidden": [128, 128], "dropout": 0.0}, _GATED),
     Recipe("ifm", {"hidden": [64]}),
 ]
 RECIPES = {name: Recipe(name) for name in MODELS} | {recipe.model: recipe for recipe in _TUNED}

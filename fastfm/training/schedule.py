@@ -15,12 +15,9 @@ from fastfm.training.tasks import Task
 # Smaller gains still count for the best epoch, but do not keep training going.
 MIN_GAIN = 1e-4
 # A small file still needs a few dozen steps an epoch.
-STEPS_AN_EPOCH, MIN_BATCH, MAX_BATCH = 48, 8, 4096
-SMALL_FILE_ROWS = STEPS_AN_EPOCH * MAX_BATCH
+STEPS_AN_EPOCH, MIN_BATCH, MAX_BATCH = 48, 8, 16384
+SMALL_FILE_ROWS = 200_000
 
-# For the linear table, the other tables, the layers' matrices, and the rest.
-CAUTIOUS_RATES = 0.005, 0.001, 0.0002, 0.0002
-CAUTIOUS_L2_TIMES_ROWS = 12.0, 300.0, 100.0, 0.0
 CAUTIOUS_STEPS_AN_EPOCH = 16
 
 
@@ -45,12 +42,12 @@ class Progress:
 
     def batch_size(self, rows: int) -> int:
         steps = CAUTIOUS_STEPS_AN_EPOCH if self.first_round else STEPS_AN_EPOCH
-        return min(max(rows // steps, MIN_BATCH), MAX_BATCH)
+        return min(max(math.ceil(rows / steps), MIN_BATCH), MAX_BATCH)
 
     def rates_and_decays(self, settings: Settings, rows: int) -> list[tuple[float, float]]:
-        """The learning rate and weight decay of each group, in the order of CAUTIOUS_RATES."""
+        """The learning rate and weight decay of each group, in the order that Settings names."""
         if self.first_round:
-            pairs = zip(CAUTIOUS_RATES, CAUTIOUS_L2_TIMES_ROWS, strict=True)
+            pairs = zip(settings.cautious_rates, settings.cautious_l2, strict=True)
             return [(min(rate, settings.lr) * self.decay, l2 / rows) for rate, l2 in pairs]
         l2 = settings.l2 or 0.0
         return [(settings.lr * self.decay, decay) for decay in (l2, l2, 0.0, 0.0)]

@@ -32,7 +32,7 @@ def outputs_of(model: Model, samples: Samples) -> Tensor:
     model.eval()
     order = loader.in_order(len(samples), fitting(model, BATCH_SIZE))
     batches = loader.batches(samples, order, model.bias.device)
-    outputs = torch.cat([model(*batch.inputs) for batch in batches]).cpu()
+    outputs = torch.cat([model(*batch.inputs) for batch in batches])[: len(samples)].cpu()
     if not outputs.isfinite().all():
         raise FloatingPointError(DIVERGED)
     return outputs

@@ -17,7 +17,7 @@ from fastfm.data.samples import Samples
 from fastfm.training.metrics import Metrics, auc
 
 # On so many validation rows, log loss counts as much as AUC.
-FEW_ROWS = 5000
+FEW_ROWS, MAX_LOSS_SHARE = 4000, 10
 _YES = ("1", "true", "yes")
 _NO = ("0", "-1", "false", "no")
 _NEGATIVE = re.compile(r"(not?|non)[ _-]?.*|n|f|neg(ative)?|un.+|skip(ped)?|ignored?|view(ed)?|bad")
@@ -75,7 +75,8 @@ class Binary:
     loss = staticmethod(functional.binary_cross_entropy_with_logits)
 
     def predictions(self, outputs: Tensor) -> Tensor:
-        return outputs.sigmoid()
+        # In float32, torch rounds the last few of a batch otherwise than the rest.
+        return outputs.double().sigmoid().float()
 
     def metrics(self, outputs: Tensor, samples: Samples) -> Metrics:
         weights = None if samples.weights is None else samples.weights.numpy()
@@ -90,7 +91,8 @@ class Binary:
 
         AUC alone is noisy on few rows, and is perfect long before the probabilities are right.
         """
-        return (metrics["auc"] or 0) - FEW_ROWS / rows * loss_factor * (metrics["logloss"] or 0)
+        share = min((FEW_ROWS / rows) ** 2, MAX_LOSS_SHARE)
+        return (metrics["auc"] or 0) - share * loss_factor * (metrics["logloss"] or 0)
 
     def describe(self) -> str:
         return f"the probability of {quoted(self.classes[1])}, against {quoted(self.classes[0])}"

@@ -109,7 +109,9 @@ def test_batches_reach_another_device_in_order(monkeypatch, share):
     if device.type == "meta":
         monkeypatch.setattr(torch.Tensor, "pin_memory", torch.clone)
     samples = Samples(torch.arange(20).view(10, 2), None, None, torch.arange(10.0))
-    batches = list(loader.batches(loader.placed(samples, device), loader.in_order(10, 4), device))
+    batches = list(
+        loader.batches(loader.placed(samples, device), torch.arange(10).split(4), device)
+    )
     assert [(x.ids.device.type, len(x)) for x in batches] == [(device.type, n) for n in (4, 4, 2)]
     assert device.type == "meta" or torch.cat([x.ids for x in batches]).cpu().equal(samples.ids)
 
