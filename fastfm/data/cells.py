@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastfm._keys import hash_texts
+from fastfm.data.dates import in_iso
 from fastfm.data.rows import Array, Arrow, Rows, quoted
 
 TEXT = pa.large_string()
@@ -68,7 +69,7 @@ def standardised(column: Arrow, name: str) -> Arrow:
 
 
 def _tidy(texts: Arrow) -> Arrow:
-    texts = pc.utf8_trim_whitespace(texts.cast(TEXT))
+    texts = in_iso(pc.utf8_trim_whitespace(texts.cast(TEXT)))
     # Not NFC, which some releases of Arrow get wrong: keys must be the same under all.
     return texts if np.asarray(pc.string_is_ascii(texts)).all() else pc.utf8_normalize(texts, "NFD")
 

@@ -148,6 +148,8 @@ class Column:
         return (
             f"{strange.mean():.1%} of the values in {quoted(self.name)} are new or rare, "
             f"such as {quoted(example.as_py())}"
+            + "; are they spelled otherwise than in training?"
+            * bool(strange.all())
         )
 
     def describe(self) -> str:

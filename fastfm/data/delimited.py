@@ -57,6 +57,9 @@ def open_delimited(name: str, head: Block, rest: Iterator[Block]) -> Source:
         skipped = line + sum(cell.count("\n") for cell in cells)
     body = Block(head.text.split(b"\n", skipped)[-1], 1 + skipped, head.line_count - skipped)
     layout = Layout(name, separator, len(columns))
+    if not is_criteo:  # A separator at the end of each line makes no column.
+        while not any(_filled(cells[len(columns) - 1 :]) for _, cells in records[place:]):
+            columns.pop()
 
     def chunks(wanted: dict[str, int]) -> Iterator[Rows]:
         blocks = _whole_records(chain([body], rest), separator)

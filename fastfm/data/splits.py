@@ -1,16 +1,11 @@
 """Sets rows aside to validate and to test: at random, or the latest."""
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from fastfm.data import cells
+from fastfm.data import cells, dates
 from fastfm.data.rows import Array, Rows
 
 PARTS = TRAINING, VALIDATION, TEST = "training", "validation", "test"
-
-_DAY = r"^(\d{4})[-/.](\d\d)[-/.](\d\d)"
-_ZONE = r"[T ].*(Z|[+-]\d\d(:?\d\d)?)$"
 
 
 def split(
@@ -45,30 +40,11 @@ def split(
 
 
 def read_times(rows: Rows, name: str) -> Array:
-    """Numbers as they are; dates, year first, as nanoseconds. Without a zone they count as UTC."""
+    """Numbers as they are, and dates as nanoseconds."""
     column = rows.columns[name]
     times, words = cells.as_numbers(column)
     if words.any() and cells.is_text(column):
-        texts = pc.replace_substring_regex(column.dictionary, _DAY, r"\1-\2-\3")
-        texts = pc.replace_substring_regex(texts, " UTC$", "Z")
-        zoned = cells.matches(texts, _ZONE)
-        instants = np.full(len(texts), np.nan)
-        for zone, chosen in (None, ~zoned), ("UTC", zoned):
-            instants[chosen] = _instants(texts.filter(chosen), zone)
-        times = instants[np.asarray(column.indices)]
+        times = dates.instants(column.dictionary)[np.asarray(column.indices)]
     problem = "is no time; write a number, or a date with the year first, as in 2024-01-31 13:45"
     rows.refuse(~np.isfinite(times), name, problem)
     return times
-
-
-def _instants(texts: pa.Array, zone: str | None) -> Array:
-    """NaN from the first text that is no date. Arrow does not say which that is."""
-    try:
-        return np.asarray(texts.cast(pa.timestamp("ns", zone)).cast(pa.int64()), np.float64)
-    except pa.ArrowInvalid:
-        instants, half = np.full(len(texts), np.nan), len(texts) // 2
-        if half:
-            instants[:half] = _instants(texts[:half], zone)
-            if not np.isnan(instants[:half]).any():
-                instants[half:] = _instants(texts[half:], zone)
-        return instants

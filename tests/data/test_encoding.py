@@ -81,6 +81,14 @@ def test_spellings_of_one_category():
     assert encoded(encoder, [True]) == encoded(encoder, ["True"]) != encoded(encoder, ["new"])
 
 
+def test_spellings_of_one_date():
+    encoder = fitted(["2024-02-01", "2024-10-20 09:30"] * 20)
+    first, second, new = encoded(encoder, ["2024-02-01", "2024-10-20 09:30", "new"])
+    for day in "2024/02/01", "2024/2/1", "1.2.2024", "01 Feb 2024", "1-february-2024":
+        assert encoded(encoder, [day, "20.10.2024 09:30", "01/02/2024"]) == [first, second, new]
+    assert encoded(encoder, np.array(["2024-02-01"], "datetime64[ns]")) == [first]
+
+
 def test_new_and_rare_categories_share_their_own_fields_row():
     columns = {"a": ["x"] * 39 + ["once"], "b": ["x", "y"] * 20, "y": [0, 1] * 20}
     encoder = prepare({TRAINING: source_of(**columns)}, Plan(Roles("y"))).coding.encoder

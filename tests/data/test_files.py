@@ -40,6 +40,7 @@ def parsed(tmp_path):
         "Clicks,,\n,,\n" + CLEAN,
         "Exported,2024-01-31\nBy,Ann\n\n" + CLEAN,
         CLEAN.replace("1\n", "1,\n"),
+        CLEAN.replace("\n", ",,\n"),
     ],
 )
 def test_spellings_of_one_table(parsed, content):
