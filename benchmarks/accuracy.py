@@ -19,7 +19,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from fastfm.data.splits import PARTS, TEST, split
 from fastfm.training.dataset import Plan
-from fastfm.training.job import TEST_SHARE, VALID_SHARE, Paths, train_and_test
+from fastfm.training.job import Paths, train_and_test
 
 FILES = {
     "criteo": "criteo/sample.tsv.xz",
@@ -45,7 +45,7 @@ def usual_features(name: str, path: Path) -> tuple[pd.DataFrame, pd.Series, list
 def logistic_auc(name: str, folder: Path, seed: int) -> float:
     """On our test rows. It trains on all others, with C from 3-fold cross-validation."""
     table, labels, categorical = usual_features(name, folder / FILES[name])
-    is_test = split(len(table), VALID_SHARE, TEST_SHARE, seed) == PARTS.index(TEST)
+    is_test = split(len(table), Plan.valid_share, Plan.test_share, seed) == PARTS.index(TEST)
     one_hot = OneHotEncoder(handle_unknown="ignore"), categorical
     encoder = make_column_transformer(one_hot, remainder=StandardScaler())
     search = GridSearchCV(

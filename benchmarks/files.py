@@ -2,7 +2,7 @@
 
 PYTHONPATH=PEERS python benchmarks/files.py [--rows 400000] [--only speed,growth,predict]
 
-It needs Linux, and room for about 50 times the file in the temporary folder.
+It needs Linux, and room for about 40 times the file in the temporary folder.
 """
 
 import argparse

@@ -10,7 +10,7 @@ from fastfm.ops.backend import use_backend
 from fastfm.training.step import TrainStep
 
 if TYPE_CHECKING:
-    from fastfm.training.estimators import FMClassifier, FMRegressor, load
+    from fastfm.estimators import FMClassifier, FMRegressor, load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -41,5 +41,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """The estimators import scikit-learn and pyarrow, so they load on first use."""
     if name in ("FMClassifier", "FMRegressor", "load"):
-        return getattr(import_module("fastfm.training.estimators"), name)
+        return getattr(import_module("fastfm.estimators"), name)
     raise AttributeError(f"module 'fastfm' has no attribute {name!r}")

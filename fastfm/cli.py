@@ -7,11 +7,11 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from fastfm.bench.cases import PASSES
 from fastfm.bench.suite import run_suite, select_cases
-from fastfm.data.encoder import MAX_ROWS, Choices
+from fastfm.data.encoder import Choices
 from fastfm.data.files import open_file
 from fastfm.data.kinds import KINDS
 from fastfm.data.text import one_to_a_line
@@ -22,16 +22,14 @@ from fastfm.training.job import Paths, train_and_test
 from fastfm.training.metrics import format_metrics
 from fastfm.training.predictor import Predictor
 from fastfm.training.progress import showing_progress
-from fastfm.training.recipes import MAX_DIM, RECIPES
+from fastfm.training.recipes import LIMITS, RECIPES
 from fastfm.training.tasks import TASKS
-
-Number = TypeVar("Number", int, float)
 
 FORMATS = "CSV, TSV, Parquet, libSVM or libFFM"
 
 
-def _number(kind: type[Number], low: float, high: float = math.inf) -> Callable[[str], Number]:
-    def parse(text: str) -> Number:
+def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
         number = kind(text)
         if not low <= number <= high or number == math.inf:
             limits = f"at least {low}" if high == math.inf else f"from {low} to {high}"
@@ -61,7 +59,7 @@ def _train(options: argparse.Namespace) -> None:
         Plan(
             Roles(**picked("label", "weight", "group")),
             choices,
-            **picked("time", "task", "positive", "seed"),
+            **picked("time", "task", "positive", "seed", "valid_share", "test_share"),
         ),
         options.model,
         options.dim,
@@ -123,6 +121,18 @@ def _add_training_options(train: argparse.ArgumentParser) -> None:
     add("file", nargs="?", type=Path, help=f"{FORMATS} (default: a synthetic click log)")
     add("--valid", type=Path, metavar="FILE", help="rows that decide when to stop")
     add("--test", type=Path, metavar="FILE", help="rows to score once, at the end")
+    for part, share in (
+        ("valid", _number(*LIMITS["validation_fraction"])),
+        ("test", _number(float, 0, 0.9)),
+    ):
+        meaning = f"of the rows, without --{part} (default: %(default)s)"
+        add(
+            f"--{part}-share",
+            type=share,
+            default=getattr(Plan, f"{part}_share"),
+            metavar="X",
+            help=meaning,
+        )
     add("--out", type=Path, metavar="MODEL", help="save the model here")
     add("--init", type=Path, metavar="MODEL", help="train on from this model")
     add("--resume", action="store_true", help="go on from the checkpoint beside --out")
@@ -140,17 +150,28 @@ def _add_training_options(train: argparse.ArgumentParser) -> None:
         ("ignore", "no features"),
     ):
         add(f"--{kind}", type=_columns, action="extend", default=[], metavar="A,B", help=meaning)
-    add("--min-count", type=_number(int, 1), metavar="N", help="rarer values share a row")
+    add(
+        "--min-count",
+        type=_number(*LIMITS["min_count"]),
+        metavar="N",
+        help="rarer values share a row",
+    )
     hashing = "hash each column's categories into N rows"
-    add("--hash", type=_number(int, 2, MAX_ROWS), dest="hash_size", metavar="N", help=hashing)
+    add("--hash", type=_number(*LIMITS["hash_size"]), dest="hash_size", metavar="N", help=hashing)
 
     add = train.add_argument_group("model").add_argument
     add("--model", choices=RECIPES, type=str.lower, help="(default: nfm)")
-    add("--dim", type=_number(int, 1, MAX_DIM), help="embedding size (default: 16)")
-    add("--epochs", type=_number(int, 1), help="the most passes over the data")
-    add("--batch-size", type=_number(int, 1), help="(default: by the number of rows)")
-    add("--lr", type=_number(float, 1e-12), help="Adam's highest learning rate")
-    add("--l2", type=_number(float, 0), help="weight decay on whole tables, with dense gradients")
+    add("--dim", type=_number(*LIMITS["dim"]), help="embedding size (default: 16)")
+    add("--epochs", type=_number(*LIMITS["epochs"]), help="the most passes over the data")
+    add(
+        "--batch-size", type=_number(*LIMITS["batch_size"]), help="(default: by the number of rows)"
+    )
+    add("--lr", type=_number(*LIMITS["lr"]), help="Adam's first learning rate")
+    add(
+        "--l2",
+        type=_number(*LIMITS["l2"]),
+        help="weight decay on whole tables, with dense gradients",
+    )
     add("--seed", type=_number(int, 0, 2**63 - 1), default=0, help="(default: 0)")
 
 
@@ -206,6 +227,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except (OSError, ValueError, FloatingPointError) as error:
         print(f"fastfm: {error}", file=sys.stderr)
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        # torch's CPU allocator has no class of its own.
+        if isinstance(error, RuntimeError) and "memory" not in str(error):
+            raise
+        print("fastfm: out of memory; lower --dim, --hash or --batch-size", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

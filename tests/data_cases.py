@@ -3,6 +3,7 @@
 import csv
 import io
 import random
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -13,6 +14,7 @@ from fastfm.data.splits import TRAINING
 from fastfm.training.coding import Roles
 from fastfm.training.dataset import Plan, prepare
 
+ALL_ROWS = Plan(Roles("y"), valid_share=0, test_share=0)
 GENRES = "Action", "Comedy", "Drama", "Noël"
 
 
@@ -69,7 +71,7 @@ def source_of(**columns):
 def fitted(cells, name="a", **choices):
     """The encoder of one column, with all rows to train on."""
     source = source_of(**{name: cells, "y": [i % 2 for i in range(len(cells))]})
-    return prepare({TRAINING: source}, Plan(Roles("y"), Choices(**choices))).coding.encoder
+    return prepare({TRAINING: source}, replace(ALL_ROWS, choices=Choices(**choices))).coding.encoder
 
 
 def encoded(encoder, cells):

@@ -60,7 +60,7 @@ def standardised(column: Arrow, name: str) -> Arrow:
             column = column.cast(TEXT)
         except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
             raise ValueError(
-                f"column {quoted(name)} holds {kind}, which is no text or number; ignore it"
+                f"column {quoted(name)} holds {kind}; make it text or numbers, or ignore it"
             ) from error
         if pa.types.is_timestamp(kind):  # as text files have it, whatever the unit
             column = pc.replace_substring_regex(column, r"( 00:00:00)?(\.0+)?$", "")

@@ -130,7 +130,7 @@ class Column:
             ids = np.where(own == UNKNOWN, ids, own)
         return ids if codes is None else ids[codes], offsets
 
-    def surprise(self, rows: Rows) -> str | None:
+    def surprise(self, rows: Rows) -> tuple[str, bool] | None:
         """Another spelling of a column's values would else turn them all rare, unnoticed."""
         column = rows.columns[self.name]
         if self.holds_numbers:
@@ -145,12 +145,12 @@ class Column:
             return None
         if strange.mean() <= usual:
             return None
-        return (
+        note = (
             f"{strange.mean():.1%} of the values in {quoted(self.name)} are new or rare, "
             f"such as {quoted(example.as_py())}"
-            + "; are they spelled otherwise than in training?"
-            * bool(strange.all())
         )
+        is_total = bool(strange.all())
+        return note + "; are they spelled otherwise than in training?" * is_total, is_total
 
     def describe(self) -> str:
         buckets = f"{len(self.edges) + 1} bucket{'s' * bool(len(self.edges))}"

@@ -14,9 +14,11 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
-from fastfm.data.cells import TEXT, as_texts, is_blank, matches, standardised
+from fastfm.data.cells import TEXT, is_blank, matches, standardised
+from fastfm.data.kinds import NUMERIC
 from fastfm.data.parallel import in_parallel
 from fastfm.data.rows import LABEL, Array, Arrow, Rows, Source
+from fastfm.data.spreadsheets import refuse_thousands_points, refuse_totals
 from fastfm.data.text import MAX_LINE_CHARACTERS, Block, count_of
 
 log = logging.getLogger(__name__)
@@ -61,11 +63,19 @@ def open_delimited(name: str, head: Block, rest: Iterator[Block]) -> Source:
         while not any(_filled(cells[len(columns) - 1 :]) for _, cells in records[place:]):
             columns.pop()
 
-    def chunks(wanted: dict[str, int]) -> Iterator[Rows]:
-        blocks = _whole_records(chain([body], rest), separator)
-        return in_parallel(partial(_parse, layout, wanted), blocks)
+    def chunks(wanted: dict[str, int], skip_empty: bool = False) -> Iterator[Rows]:
+        blocks, skipped = _whole_records(chain([body], rest), separator), []
+        for rows, empty in in_parallel(partial(_parse, layout, wanted), blocks):
+            if skip_empty and empty.any():
+                skipped.append(rows.lines[empty])
+                rows = rows.filter(~empty)
+            yield rows
+        if count := sum(map(len, skipped)):
+            more = "s, from here on" * (count > 1)
+            log.warning(f"{name}, line {skipped[0][0]}: skipped {count:,} empty row{more}")
 
-    return Source(name, "table", columns, chunks, CRITEO_COUNTS if is_criteo else [])
+    declared = dict.fromkeys(CRITEO_COUNTS if is_criteo else [], NUMERIC)
+    return Source(name, "table", columns, chunks, declared, partial(chunks, skip_empty=True))
 
 
 def _records(block: Block, separator: str, strict: bool) -> Iterator[Record]:
@@ -104,8 +114,8 @@ def _regularity(records: list[Record]) -> tuple[int, int]:
 
 def _header_place(records: list[Record]) -> int:
     """Titles and notes above a table are much emptier than its rows."""
-    most = max(_filled(cells) for _, cells in records)
     _, width = _regularity(records)
+    most = max(_filled(cells) for _, cells in records if len(cells) == width or width == 1)
 
     def is_title(cells: list[str]) -> bool:
         return not _is_criteo(cells) and (2 * _filled(cells) <= most or len(cells) <= 2 < width)
@@ -139,15 +149,22 @@ def _whole_records(blocks: Iterable[Block], separator: str) -> Iterator[Block]:
         yield cut
 
 
-def _parse(layout: Layout, wanted: dict[str, int], block: Block) -> Rows:
+def _parse(layout: Layout, wanted: dict[str, int], block: Block) -> tuple[Rows, Array]:
+    """The rows, and which of them have only empty cells."""
     positions = sorted({0, *wanted.values()})
-    cells, lines = _one_to_a_line(layout, positions, block) or _any_records(
-        layout, positions, block
-    )
-    columns = {name: standardised(cells[position], name) for name, position in wanted.items()}
-    rows = Rows(columns, lines, f"{layout.name}, line")
-    _refuse_totals(standardised(cells[0], ""), rows)
-    return rows
+    parsed = _one_to_a_line(layout, positions, block) or _any_records(layout, positions, block)
+    cells = {position: standardised(column, "") for position, column in parsed[0].items()}
+    rows = Rows({name: cells[i] for name, i in wanted.items()}, parsed[1], f"{layout.name}, line")
+    refuse_totals(cells[0], rows)
+    if layout.separator != ",":
+        refuse_thousands_points(rows)
+    empty = is_blank(cells[0])
+    for column in cells.values():
+        empty = empty & is_blank(column) if empty.any() else empty
+    if empty.any():  # There may be columns that were not read.
+        records = _records(block, layout.separator, strict=False)
+        empty = np.isin(rows.lines, [line for line, record in records if not _filled(record)])
+    return rows, empty
 
 
 def _one_to_a_line(
@@ -201,14 +218,3 @@ def _any_records(
         ) from None
     columns = {i: pa.array([cells[i] for cells in table], TEXT) for i in positions}
     return columns, np.array(lines, np.int64)
-
-
-def _refuse_totals(first_column: Arrow, rows: Rows) -> None:
-    """A spreadsheet's row of totals would pass for a sample with huge numbers."""
-    filled = np.flatnonzero(~is_blank(first_column))
-    if len(filled) > 1:
-        distinct, codes = as_texts(first_column)
-        last = codes[filled[-1]]
-        is_total = distinct[last].as_py().casefold() in ("total", "totals", "grand total")
-        if is_total and np.count_nonzero(codes == last) == 1:
-            raise ValueError(f"{rows.place(filled[-1])} looks like a row of totals; remove it")

@@ -55,8 +55,8 @@ class Encoder(Protocol):
     def encode(self, rows: Rows) -> Samples:
         """With labels of 0."""
 
-    def surprises(self, rows: Rows) -> list[str]:
-        """A note for each way in which these rows hold what training did not."""
+    def surprises(self, rows: Rows) -> list[tuple[str, bool]]:
+        """Notes on what these rows hold and training did not; and for each, whether it is all."""
 
     def describe(self) -> list[str]: ...
 

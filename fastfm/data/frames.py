@@ -1,12 +1,15 @@
 """Reads what is already in memory: data frames, Arrow tables, arrays and sparse matrices."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from fastfm.data.cells import as_lists, standardised
+from fastfm.data.entries import SparseEntries
+from fastfm.data.kinds import CATEGORICAL
 from fastfm.data.parallel import in_parallel
 from fastfm.data.rows import IDS, VALUES, Array, Arrow, Rows, Source
 
@@ -40,16 +43,19 @@ def to_arrow(column: Any) -> Arrow:
     """One column of numpy, pandas or Arrow. Objects of mixed types are taken as text."""
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return column
-    try:
-        return pa.array(column, from_pandas=True)
-    except (pa.ArrowException, OverflowError, TypeError):
-        cells = np.asarray(column).tolist()
-        texts = [None if _is_missing(cell) else str(cell) for cell in cells]
-        return pa.array(texts, pa.large_string())
+    with suppress(pa.ArrowException, OverflowError, TypeError):
+        array = pa.array(column, from_pandas=True)
+        kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
+        if not isinstance(kind, pa.BaseExtensionType):  # such as intervals and UUIDs
+            return array
+    texts = [None if _is_missing(cell) else str(cell) for cell in np.asarray(column).tolist()]
+    return pa.array(texts, pa.large_string())
 
 
 def _is_missing(cell: object) -> bool:
-    return cell is None or (isinstance(cell, float) and cell != cell) or repr(cell) == "<NA>"
+    return (
+        cell is None or (isinstance(cell, float) and cell != cell) or repr(cell) in ("<NA>", "NaT")
+    )
 
 
 def from_columns(name: str, names: list[str], columns: list[Any]) -> Source:
@@ -59,7 +65,14 @@ def from_columns(name: str, names: list[str], columns: list[Any]) -> Source:
         slices = (table.slice(start, size) for start in range(0, len(table), size))
         return from_batches(slices, {key: key for key in wanted}, f"{name}, row", 0)
 
-    return Source(name, "table", names, chunks)
+    # A pandas Categorical says that its numbers are names.
+    marked = (key for key, x in zip(names, columns, strict=True) if _is_pandas_category(x))
+    return Source(name, "table", names, chunks, dict.fromkeys(marked, CATEGORICAL))
+
+
+def _is_pandas_category(column: Any) -> bool:
+    categories = getattr(getattr(column, "dtype", None), "categories", None)
+    return categories is not None and categories.dtype.kind in "iuf"
 
 
 def from_matrix(name: str, matrix: Any, beside: dict[str, Array]) -> Source:
@@ -86,7 +99,7 @@ def from_matrix(name: str, matrix: Any, beside: dict[str, Array]) -> Source:
                 f"{name}, row",
             )
             for entry in np.flatnonzero(~np.isfinite(part.data))[:1]:
-                place = rows.place(int(np.searchsorted(offsets, entry, "right")) - 1)
+                place = SparseEntries.of(rows).place(int(entry))
                 raise ValueError(
                     f"{place}, column {part.indices[entry]}: a sparse matrix cannot hold NaN or inf"
                 )

@@ -16,7 +16,7 @@ NO_NUMBER = "is not a number; write it plainly, as in 1234.5, or name the column
 
 # Whole numbers under such a name only name things.
 _ID_NAME = re.compile(
-    r"(.*[^a-z])?(id|cat|code|zip|key)|.{4,}(?<!b)(?<!pa)id"
+    r"(.*[^a-z])?(id|cat|code|zip|key)|.{4,}(?<!b)(?<!pa)(?<!val)id"
     r"|user|item|row|index|column 1|unnamed: 0|__index_level_\d+__"
 )
 # Spellings that a number would lose: 007, 1e5 in hex, and more digits than a float holds.
@@ -40,6 +40,7 @@ class Profile:
     lists: int = 0
     most_distinct: int = 0
     long_integers: bool = False
+    holds_vectors: bool = False
     first_word: str = ""  # with its place
 
     def add(self, rows: Rows) -> None:
@@ -47,6 +48,9 @@ class Profile:
         self.total += len(rows)
         if cells.is_list(column):
             self.lists += len(rows)
+            if pa.types.is_floating(column.type.value_type):
+                items = np.asarray(column.flatten())
+                self.holds_vectors |= bool((items > np.floor(items)).any())
             return
         if cells.is_text(column):
             self._add_texts(cells.Texts(column.dictionary, np.asarray(column.indices)))
@@ -81,6 +85,11 @@ class Profile:
 
     def kind(self) -> str:
         """Raises ValueError where numbers stand beside what should have been one."""
+        if self.holds_vectors:
+            raise ValueError(
+                f"column {quoted(self.name)} holds lists of fractions; "
+                "give each of their places a column, or ignore it"
+            )
         if 10 * self.lists >= self.total:
             return MULTI
         if self.words:

@@ -25,7 +25,7 @@ _NAMES = {"libsvm": [IDS, VALUES], "libffm": [FIELDS, IDS, VALUES]}
 _ENTRY = {"libsvm": rf"(\d+):({NUMBER})", "libffm": rf"\d{{1,9}}:(\d+):({NUMBER})"}
 _FIRST_ROW = re.compile(
     rf"(?:[ \t]*(?:#.*|{NUMBER}[ \t]*(?:#.*)?)?\n)*"  # comments, and rows without features
-    rf"[ \t]*(?:{NUMBER}[ \t]+)?(?:qid:\d+[ \t]+)?\d+:(\d+:)?\S".encode()
+    rf"[ \t]*(?:{NUMBER}[ \t]+)?(?:qid:\d+[ \t]+)?\d+:(\d+:)?[^\s:]".encode()
 )
 _BREAK_AT_SPACES = bytes.maketrans(b" \t", b"\n\n")
 

@@ -78,8 +78,10 @@ class Source:
     form: str
     columns: list[str]
     chunks: Callable[[dict[str, int]], Iterator[Rows]]
-    # Columns that the format itself declares to hold numbers.
-    numeric: list[str] = field(default_factory=list)
+    # The kind of each column that the format itself declares.
+    declared: dict[str, str] = field(default_factory=dict)
+    # Like `chunks`, for a format in which spreadsheets leave rows of empty cells.
+    filled_chunks: Callable[[dict[str, int]], Iterator[Rows]] | None = None
 
     def __post_init__(self) -> None:
         if len(self.columns) > MAX_COLUMNS:
@@ -107,5 +109,7 @@ class Source:
         """These names as the source itself spells them."""
         return [self.columns[position] for position in self.find(names).values()]
 
-    def read(self, names: Sequence[str]) -> Iterator[Rows]:
-        return (rows for rows in self.chunks(self.find(names)) if len(rows))
+    def read(self, names: Sequence[str], has_labels: bool = False) -> Iterator[Rows]:
+        """Without labels, a row of empty cells may be a sample whose features are all missing."""
+        chunks = self.filled_chunks if has_labels and self.filled_chunks else self.chunks
+        return (rows for rows in chunks(self.find(names)) if len(rows))

@@ -72,6 +72,10 @@ class SparseEncoder:
         return len(self.scales)
 
     @property
+    def largest_id(self) -> int:
+        return int(self.vocabulary.arrays()["keys"].max())
+
+    @property
     def fields(self) -> list[str]:
         word = "from column" if self.form == "matrix" else "field"
         first = int(self.form == "libsvm")
@@ -141,10 +145,12 @@ class SparseEncoder:
         padded_ids[filled], padded_values[filled] = ids, values
         return Samples.of(padded_ids, padded_values, None, labels)
 
-    def surprises(self, rows: Rows) -> list[str]:
+    def surprises(self, rows: Rows) -> list[tuple[str, bool]]:
         entries = SparseEntries.of(rows)
         new = (self._find(entries) == ABSENT)[entries.values != 0]
-        return [f"{new.mean():.2%} of the ids are new, and count as absent"] if new.any() else []
+        if not new.any():
+            return []
+        return [(f"{new.mean():.2%} of the ids are new, and count as absent", bool(new.all()))]
 
     def describe(self) -> list[str]:
         in_fields = f" in {len(self.field_marks)} fields" if len(self.field_marks) else ""

@@ -10,7 +10,7 @@ import torch
 from fastfm.data.cells import offsets_of
 from fastfm.data.columns import Column
 from fastfm.data.encoder import Choices, State, check_form, check_size
-from fastfm.data.kinds import CATEGORICAL, IGNORE, KINDS, NUMERIC, Profile
+from fastfm.data.kinds import CATEGORICAL, IGNORE, KINDS, Profile
 from fastfm.data.parallel import in_parallel
 from fastfm.data.rows import Array, Passes, Rows, Source, folded, quoted
 from fastfm.data.samples import Samples
@@ -145,7 +145,7 @@ class TableEncoder:
             ids[np.arange(len(items)) + shifts.repeat(np.diff(own))] = items
         return Samples(torch.from_numpy(ids), None, torch.from_numpy(offsets), labels)
 
-    def surprises(self, rows: Rows) -> list[str]:
+    def surprises(self, rows: Rows) -> list[tuple[str, bool]]:
         return [note for c in self.columns if c.matters and (note := c.surprise(rows))]
 
     def describe(self) -> list[str]:
@@ -170,7 +170,7 @@ def choose_columns(
         for name in source.spelled(getattr(choices, kind)):
             if given.setdefault(name, kind) != kind:
                 raise ValueError(f"column {quoted(name)} is named as {given[name]} and as {kind}")
-    declared = dict.fromkeys(source.numeric, NUMERIC) | dict.fromkeys(time, IGNORE) | given
+    declared = source.declared | dict.fromkeys(time, IGNORE) | given
     kinds = {
         name: declared.get(name) for name in source.columns if name in given or name not in others
     }

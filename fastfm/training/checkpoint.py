@@ -22,12 +22,14 @@ class Checkpoint:
     run: dict[str, object]
 
     @classmethod
-    def of(cls, path: Path, dataset: Dataset, recipe: Recipe, seed: int) -> "Checkpoint":
+    def of(cls, path: Path, dataset: Dataset, recipe: Recipe, trainer: Trainer) -> "Checkpoint":
         tree, arrays = dataset.coding.state()
         samples = (x.numpy() for part in dataset.parts.values() for x in part.tensors.values())
         settings = {k: v for k, v in asdict(recipe.settings).items() if k != "epochs"}
-        run = {"model": recipe.model, "dim": recipe.dim, "seed": seed, **settings}
+        run = {"model": recipe.model, "dim": recipe.dim, "seed": trainer.seed, **settings}
         run["data or columns"] = storage.checksum(json.dumps(tree), [*arrays.values(), *samples])
+        if trainer.progress.valid_before is not None:
+            run["--init"] = storage.checksum("", (x.numpy() for x in trainer.best_weights.values()))
         return cls(path, json.loads(json.dumps(run)))  # as it will come back
 
     def save(self, trainer: Trainer) -> None:
@@ -46,8 +48,8 @@ class Checkpoint:
             log.warning(f"there is no {self.path}, so this run starts from the beginning")
             return
         tree, arrays = storage.read(self.path, "checkpoint")
-        for name, value in self.run.items():
-            if tree["run"].get(name) != value:
+        for name in [*self.run, *tree["run"]]:
+            if tree["run"].get(name) != self.run.get(name):
                 raise ValueError(
                     f"{self.path} is from a run with another {name}; "
                     "repeat that run's options, or leave out --resume"

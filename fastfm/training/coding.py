@@ -1,7 +1,7 @@
 """All that a model knows of its data: the encoder, the task and the label's column."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -20,6 +20,8 @@ from fastfm.training.tasks import TASKS, Binary, Task
 log = logging.getLogger(__name__)
 
 USUAL_LABELS = "label", "click", "clicked", "is_click", "target", "y", "rating"
+# That a column has only new values says little on fewer rows than these.
+TELLING_ROWS = 100
 MAX_WEIGHT = 1e30
 
 
@@ -51,23 +53,6 @@ def find_label(source: Source, name: str | None, trained_on: str | None) -> str:
     return found[0]
 
 
-def labelled_chunks(source: Source, names: Sequence[str], label: str | None) -> Iterator[Rows]:
-    """Rows with neither a label nor any other value are a spreadsheet's empty rows."""
-    skipped, first = 0, ""
-    for rows in source.read([*names, *([] if label is None else [label])]):
-        if label is not None and source.form == "table":
-            empty = cells.is_blank(rows.columns[label])
-            for column in rows.columns.values() if empty.any() else ():
-                empty = empty & cells.is_blank(column)
-            if empty.any():
-                skipped, first = skipped + empty.sum(), first or rows.place(int(empty.argmax()))
-                rows = rows.filter(~empty)
-        if len(rows):
-            yield rows
-    if skipped:
-        log.warning(f"{first}: skipped {skipped:,} empty row{'s, from here on' * int(skipped > 1)}")
-
-
 @dataclass(frozen=True)
 class Coding:
     encoder: Encoder
@@ -81,13 +66,14 @@ class Coding:
     def read(self, source: Source, roles: Roles) -> Iterator[Rows]:
         """Notes what is surprising in the first chunk, which shows a systematic fault."""
         names = [*self.encoder.needs(source, learning=False), *roles.names]
-        label = roles.label or (self.label if source.has(self.label) else None)
-        if not (names or label or source.form != "table"):
+        if not names and source.form == "table":
             names = source.columns[:1]  # There must be something to count the rows by.
-        for i, rows in enumerate(labelled_chunks(source, names, label)):
-            if i == 0 and log.isEnabledFor(logging.INFO):
-                for note in self.encoder.surprises(rows):
-                    log.info(f"{rows.origin}s {rows.lines[0]} to {rows.lines[-1]}: {note}")
+        has_labels = roles.label is not None or source.has(self.label)
+        for i, rows in enumerate(source.read(names, has_labels)):
+            if i == 0 and (len(rows) >= TELLING_ROWS or log.isEnabledFor(logging.INFO)):
+                for note, is_total in self.encoder.surprises(rows):
+                    level = logging.WARNING if is_total else logging.INFO
+                    log.log(level, f"{rows.origin}s {rows.lines[0]} to {rows.lines[-1]}: {note}")
             yield rows
 
     def encode(self, rows: Rows, roles: Roles) -> Samples:

@@ -19,8 +19,9 @@ from fastfm.data.sparse_encoder import SparseEncoder
 from fastfm.data.splits import PARTS, TRAINING, read_times, split
 from fastfm.data.store import NewFile, SampleWriter, spill
 from fastfm.data.table_encoder import TableEncoder, choose_columns
-from fastfm.training.coding import Coding, Roles, find_label, labelled_chunks
-from fastfm.training.tasks import Task, choose_task
+from fastfm.training.coding import Coding, Roles, find_label
+from fastfm.training.task_choice import choose_task
+from fastfm.training.tasks import Task
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +37,8 @@ class Plan:
     time: str | None = None
     task: Task | str | None = None
     positive: str | None = None
-    valid_share: float = 0.0
-    test_share: float = 0.0
+    valid_share: float = 0.1
+    test_share: float = 0.2
     with_fields: bool = False
     seed: int = 0
 
@@ -85,7 +86,7 @@ def prepare(
 
     names = [*features, *roles.names, *([] if plan.time is None else [plan.time])]
     with new_file(SPILL) as file:
-        everything = spill(labelled_chunks(source, names, label), file)
+        everything = spill(source.read(names, has_labels=True), file)
     parts = _split(everything, plan, source.name)
 
     def training() -> Iterator[Rows]:

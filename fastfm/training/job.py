@@ -16,16 +16,14 @@ from fastfm.training import plots, storage
 from fastfm.training.cache import cached, nameless_file
 from fastfm.training.checkpoint import Checkpoint
 from fastfm.training.dataset import Dataset, Plan, prepare
+from fastfm.training.labels import label_name
 from fastfm.training.metrics import Metrics
 from fastfm.training.predictor import Predictor
 from fastfm.training.recipes import RECIPES, Recipe
 from fastfm.training.scoring import evaluate, field_importance
 from fastfm.training.start import start
-from fastfm.training.tasks import label_name
 
 log = logging.getLogger(__name__)
-
-VALID_SHARE, TEST_SHARE = 0.1, 0.2
 
 
 @dataclass(frozen=True)
@@ -85,19 +83,20 @@ def train_and_test(
     earlier = None if paths.init is None else Predictor.load(paths.init)
     if earlier is not None:
         _check_continues(earlier, plan, model, dim)
-        model, dim = earlier.name, earlier.dim
-    recipe = RECIPES[model or "nfm"].changed(dim, {}, **settings)
+    recipe = earlier.recipe() if earlier else RECIPES[model or "nfm"]
+    recipe = recipe.changed(dim, {}, **settings)
     dataset = load_dataset(paths, plan, recipe, earlier)
     predictor, trainer = start(dataset, recipe, earlier, plan.seed, device)
 
     checkpoint = None
     if paths.checkpoint is not None:
-        checkpoint = Checkpoint.of(paths.checkpoint, dataset, recipe, trainer.seed)
+        checkpoint = Checkpoint.of(paths.checkpoint, dataset, recipe, trainer)
         if resume:
             checkpoint.restore(trainer)
     parts, task, progress = dataset.parts, dataset.coding.task, trainer.progress
     trainer.fit(parts[TRAINING], parts[VALIDATION], checkpoint.save if checkpoint else None)
 
+    predictor.pace = predictor.pace or progress.kept_pace
     test = evaluate(predictor.model, task, parts[TEST]) if TEST in parts else None
     if paths.out is not None and checkpoint:
         predictor.save(paths.out)
@@ -110,15 +109,14 @@ def train_and_test(
             rises = field_importance(predictor.model, task, parts[VALIDATION])
             importance = dict(zip(fields, rises.tolist(), strict=True))
         plots.draw(paths.plot, progress, importance)
-    valid = progress.valid[progress.best_epoch - 1]
-    return Outcome(valid, test, progress.samples / progress.seconds)
+    return Outcome(progress.best_valid, test, progress.samples / progress.seconds)
 
 
 def load_dataset(paths: Paths, plan: Plan, recipe: Recipe, earlier: Predictor | None) -> Dataset:
     plan = replace(
         plan,
-        valid_share=0 if paths.valid else VALID_SHARE,
-        test_share=0 if paths.valid or paths.test else TEST_SHARE,
+        valid_share=0 if paths.valid else plan.valid_share,
+        test_share=0 if paths.valid or paths.test else plan.test_share,
         with_fields=recipe.uses_fields,
     )
 

@@ -10,7 +10,7 @@ from fastfm.data.samples import Samples
 
 # A window is that many blocks from anywhere in the file. Its rows are shuffled fully, so the disk
 # is read in long runs, and only one window at a time has to stay in the page cache.
-BLOCK_ROWS, WINDOW_BLOCKS = 1024, 1024
+BLOCK_ROWS, WINDOW_BLOCKS, RUN_ROWS = 1024, 1024, 8
 TILE_ROWS = 32
 GPU_SHARE = 0.25
 
@@ -18,11 +18,13 @@ GPU_SHARE = 0.25
 def shuffled(count: int, batch_size: int, generator: torch.Generator) -> Iterator[Tensor]:
     """Each batch's positions. Only the last is short."""
     starts = BLOCK_ROWS * torch.randperm(-(-count // BLOCK_ROWS), generator=generator)
+    # Neighbours are fetched much faster, and a few of them are lost in a large batch.
+    run = RUN_ROWS if batch_size >= 512 * RUN_ROWS else 1
     left = torch.zeros(0, dtype=torch.int64)
     for window in starts.tensor_split(-(-len(starts) // WINDOW_BLOCKS)):
-        order = (window[:, None] + torch.arange(BLOCK_ROWS)).flatten()
-        order = order[order < count]
-        order = torch.cat([left, order[torch.randperm(len(order), generator=generator)]])
+        runs = (window[:, None] + torch.arange(BLOCK_ROWS)).view(-1, run)
+        order = runs.index_select(0, torch.randperm(len(runs), generator=generator)).flatten()
+        order = torch.cat([left, order[order < count]])
         whole = len(order) // batch_size * batch_size
         yield from order[:whole].view(-1, batch_size) if whole else ()
         left = order[whole:]

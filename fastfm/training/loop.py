@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from fastfm.data.samples import Samples
 from fastfm.models import Model
 from fastfm.training import loader
 from fastfm.training.metrics import format_metrics
-from fastfm.training.recipes import Settings
+from fastfm.training.recipes import Pace, Settings
 from fastfm.training.schedule import SMALL_FILE_ROWS, Progress
 from fastfm.training.scoring import DIVERGED, evaluate, fitting
 from fastfm.training.step import TrainStep
@@ -27,7 +28,7 @@ from fastfm.training.tasks import Task, mean
 
 log = logging.getLogger(__name__)
 
-# The cautious round has dense gradients, so it is only for tables up to this size.
+# L2 needs dense gradients, so unless it is asked for, only tables up to this size get it.
 SMALL_TABLE_NUMBERS = 1 << 22
 # Reading the loss waits for the GPU.
 STEPS_BETWEEN_CHECKS = 256
@@ -52,6 +53,7 @@ class Trainer:
         self.model, self.task, self.settings, self.seed = model, task, settings, seed
         self.progress = Progress()
         self.best_weights: dict[str, Tensor] = {}
+        self._step: TrainStep | None = None
         linear, tables = model.linear.weight, set(model.tables())
         others = [parameter for parameter in model.parameters() if parameter not in tables]
         groups = [
@@ -61,8 +63,14 @@ class Trainer:
             [parameter for parameter in others if parameter.ndim <= 1],
         ]
         self.optimizer = optim.Adam([{"params": group} for group in groups], lr=settings.lr)
-        may_restart = settings.l2 is None and sum(map(torch.numel, tables)) <= SMALL_TABLE_NUMBERS
-        self._first_weights = copy.deepcopy(model.state_dict()) if may_restart else None
+        if settings.l2 is None and sum(map(torch.numel, tables)) > SMALL_TABLE_NUMBERS:
+            self.settings = replace(settings, l2=0.0)
+        self._first_weights = (
+            copy.deepcopy(model.state_dict()) if self.settings.l2 is None else None
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_step": None}  # It may hold CUDA graphs.
 
     @property
     def has_converged(self) -> bool:
@@ -75,10 +83,10 @@ class Trainer:
         after_epoch: Callable[["Trainer"], None] | None = None,
     ) -> None:
         """With validation samples it may stop early, and ends on the best epoch's weights."""
-        step, progress = self._new_step(train), self.progress
+        progress = self.progress
         train = loader.placed(train, self.model.bias.device)
         while progress.epochs < self.settings.epochs and not self.has_converged:
-            self._epoch(step, train)
+            self._epoch(train)
             report = f"epoch {progress.epochs:>3}  train loss {progress.losses[-1]:.4f}"
             if valid is None:
                 progress.judge_by_loss(self.settings)
@@ -86,14 +94,14 @@ class Trainer:
                 self._validate(valid)
                 report += f"  valid {format_metrics(progress.valid[-1])}"
             if self.has_converged and self._restart_cautiously(len(train)):
-                step = self._new_step(train)
                 report += "\nthe rows are few, so a second round tries L2 and a lower rate"
             if after_epoch is not None:
                 after_epoch(self)
             log.info(report)
         if self.best_weights:
             self.model.load_state_dict(self.best_weights)
-            log.info(f"keeping epoch {progress.best_epoch}")
+            kept = progress.best_epoch or "0, the model as it came: no epoch improved on it"
+            log.info(f"keeping epoch {kept}")
 
     def partial_fit(self, train: Samples) -> None:
         """One epoch. The tables may have grown since the last."""
@@ -102,34 +110,41 @@ class Trainer:
             for name, moment in state.items():
                 if moment.ndim and len(moment) < len(table):
                     state[name] = functional.pad(moment, (0, 0, 0, len(table) - len(moment)))
-        self._epoch(self._new_step(train), loader.placed(train, self.model.bias.device))
+        self._epoch(loader.placed(train, self.model.bias.device))
 
-    def _new_step(self, train: Samples) -> TrainStep:
-        if self.progress.mean_weight is None:
-            self.progress.mean_weight = 1.0 if train.weights is None else mean(train.weights, None)
-        return TrainStep(self.model, self.optimizer, self.task.loss)
+    def compete_with_start(self, valid: Samples) -> None:
+        """Makes the model as it is now epoch 0."""
+        self.progress.valid_before = evaluate(self.model, self.task, valid)
+        self._keep_weights()
 
     def _validate(self, valid: Samples) -> None:
         metrics = evaluate(self.model, self.task, valid)
         self.progress.judge(metrics, self.task, len(valid), self.settings)
         if self.progress.best_epoch == self.progress.epochs:
-            for name, weight in self.model.state_dict().items():
-                if name not in self.best_weights:
-                    self.best_weights[name] = torch.empty_like(weight, device="cpu")
-                self.best_weights[name].copy_(weight)
+            self._keep_weights()
+
+    def _keep_weights(self) -> None:
+        for name, weight in self.model.state_dict().items():
+            if name not in self.best_weights:
+                self.best_weights[name] = torch.empty_like(weight, device="cpu")
+            self.best_weights[name].copy_(weight)
 
     def _restart_cautiously(self, rows: int) -> bool:
         if self._first_weights is None or self.progress.first_round or rows >= SMALL_FILE_ROWS:
             return False
         self.model.load_state_dict(self._first_weights)
         self.optimizer.state.clear()
+        self._step = None  # Its graphs have the other kind of gradient.
         self.progress.begin_cautious_round()
         return True
 
-    def _set_options(self, rows: int) -> None:
+    def _set_options(self, rows: int, size: int) -> None:
         options = self.progress.rates_and_decays(self.settings, rows)
+        least = self.settings.least_batch
         for group, (rate, decay) in zip(self.optimizer.param_groups, options, strict=True):
-            group.update(lr=rate, weight_decay=decay)
+            group.update(lr=rate * math.sqrt(min(rows / least, 1)), weight_decay=decay)
+        pace = Pace([rate for rate, _ in options], max(size, least))
+        self.progress.paces.append(asdict(pace))
         for module in self.model.modules():
             if isinstance(module, nn.Embedding):
                 # L2 is to decay whole tables, and a sparse gradient would decay only its own rows.
@@ -137,16 +152,18 @@ class Trainer:
 
     def _even_batch_size(self, rows: int) -> int:
         """A last batch of a few rows would be the noisiest step, just before validation."""
-        steps = math.ceil(rows / fitting(self.model, self.progress.batch_size(rows)))
+        steps = math.ceil(rows / fitting(self.model, self.progress.batch_size(self.settings, rows)))
         return math.ceil(rows / steps)
 
-    def _epoch(self, step: TrainStep, train: Samples) -> None:
+    def _epoch(self, train: Samples) -> None:
         progress, device, rows = self.progress, self.model.bias.device, len(train)
         size = min(self.settings.batch_size or self._even_batch_size(rows), rows)
         total = torch.zeros((), dtype=torch.float64, device=device)
         start, epoch = time.perf_counter(), progress.epochs + 1
-        unit = progress.mean_weight or 1.0
-        self._set_options(rows)
+        step = self._step = self._step or TrainStep(self.model, self.optimizer, self.task.loss)
+        unit = progress.mean_weight or (1.0 if train.weights is None else mean(train.weights, None))
+        progress.mean_weight = unit
+        self._set_options(rows, size)
         self.model.train()
         with seeded(device, self.seed, epoch) as seed, torch.enable_grad():
             order = loader.shuffled(rows, size, torch.Generator().manual_seed(seed))

@@ -1,7 +1,7 @@
 """A model with all that it needs to score raw rows, and its file."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from fastfm.models import MODELS, Model
 from fastfm.training import storage
 from fastfm.training.coding import Coding, Roles
 from fastfm.training.metrics import Metrics
-from fastfm.training.recipes import Recipe
+from fastfm.training.recipes import RECIPES, Pace, Recipe
 from fastfm.training.scoring import outputs_of
 
 
@@ -29,6 +29,7 @@ class Predictor:
     name: str
     dim: int
     options: dict[str, Any]
+    pace: Pace | None = None  # of its first training
 
     @classmethod
     def build(cls, recipe: Recipe, coding: Coding, rows: int | None = None) -> "Predictor":
@@ -44,6 +45,11 @@ class Predictor:
     def tables(self) -> dict[str, FieldEmbedding]:
         modules = self.model.named_modules()
         return {f"{name}.weight": m for name, m in modules if isinstance(m, FieldEmbedding)}
+
+    def recipe(self) -> Recipe:
+        """To train this model on."""
+        assert self.pace is not None
+        return RECIPES[self.name].changed(self.dim, self.options).after(self.pace)
 
     def start_at(self, baseline: float) -> None:
         """A random last layer would add noise that a small file has too few steps to undo."""
@@ -89,6 +95,7 @@ class Predictor:
         weights = self.model.state_dict()
         weights |= {name: weights[name][: self.coding.encoder.rows] for name in self.tables}
         model = {"name": self.name, "dim": self.dim, "options": self.options}
+        tree["pace"] = asdict(self.pace) if self.pace else None
         storage.write(
             path, "model", {"model": model, **tree}, arrays | storage.prefixed("model", weights)
         )
@@ -107,4 +114,5 @@ class Predictor:
             table.replace_rows(weights[key])
         predictor.model.load_state_dict(weights, assign=True)
         predictor.model.eval()
+        predictor.pace = Pace(**tree["pace"])
         return predictor

@@ -7,18 +7,21 @@ first weights, and the validation rows choose between the two.
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from fastfm.training.metrics import Metrics
-from fastfm.training.recipes import Settings
+from fastfm.training.recipes import Pace, Settings
 from fastfm.training.tasks import Task
 
 # Smaller gains still count for the best epoch, but do not keep training going.
 MIN_GAIN = 1e-4
 # A small file still needs a few dozen steps an epoch.
-STEPS_AN_EPOCH, MIN_BATCH, MAX_BATCH = 48, 8, 16384
+STEPS_AN_EPOCH, MAX_BATCH = 48, 16384
 SMALL_FILE_ROWS = 200_000
 
 CAUTIOUS_STEPS_AN_EPOCH = 16
+# The linear table's penalty eases with each cautious epoch, so that stopping early also tunes it.
+EASING, MOST_EASING = 0.9, 0.2
 
 
 @dataclass
@@ -27,7 +30,10 @@ class Progress:
 
     losses: list[float] = field(default_factory=list)
     valid: list[Metrics] = field(default_factory=list)
+    # Of a model that was trained before. It is kept, as epoch 0, unless some epoch beats it.
+    valid_before: Metrics | None = None
     best_epoch: int = 0
+    paces: list[dict[str, Any]] = field(default_factory=list)
     stale_epochs: int = 0
     decay: float = 1.0
     # The epochs of the first round, once the cautious one has begun.
@@ -40,17 +46,29 @@ class Progress:
     def epochs(self) -> int:
         return len(self.losses)
 
-    def batch_size(self, rows: int) -> int:
+    @property
+    def best_valid(self) -> Metrics:
+        return [self.valid_before or {}, *self.valid][self.best_epoch]
+
+    @property
+    def kept_pace(self) -> Pace:
+        return Pace(**self.paces[self.best_epoch - 1])
+
+    def batch_size(self, settings: Settings, rows: int) -> int:
         steps = CAUTIOUS_STEPS_AN_EPOCH if self.first_round else STEPS_AN_EPOCH
-        return min(max(math.ceil(rows / steps), MIN_BATCH), MAX_BATCH)
+        return max(min(math.ceil(rows / steps), MAX_BATCH), settings.least_batch)
 
     def rates_and_decays(self, settings: Settings, rows: int) -> list[tuple[float, float]]:
-        """The learning rate and weight decay of each group, in the order that Settings names."""
+        """The learning rate and weight decay of each group, in the order of Pace."""
         if self.first_round:
-            pairs = zip(settings.cautious_rates, settings.cautious_l2, strict=True)
-            return [(min(rate, settings.lr) * self.decay, l2 / rows) for rate, l2 in pairs]
-        l2 = settings.l2 or 0.0
-        return [(settings.lr * self.decay, decay) for decay in (l2, l2, 0.0, 0.0)]
+            rates = [min(rate, settings.lr) for rate in settings.cautious_rates]
+            decays = [x / rows for x in settings.cautious_l2]
+            decays[0] *= max(EASING ** (self.epochs - self.first_round), MOST_EASING)
+        else:
+            rates = settings.rates or [settings.lr] * 4
+            mild = [x / max(rows, SMALL_FILE_ROWS) for x in settings.mild_l2]
+            decays = [*(mild if settings.l2 is None else [settings.l2] * 2), 0.0, 0.0]
+        return [(rate * self.decay, x) for rate, x in zip(rates, decays, strict=True)]
 
     def judge(self, metrics: Metrics, task: Task, rows: int, settings: Settings) -> None:
         """Takes the last epoch's metrics on so many validation rows."""
@@ -63,6 +81,8 @@ class Progress:
         )
         gained = self._decay_unless(merit, earlier[self.first_round :], settings)
         self.stale_epochs = 0 if gained else self.stale_epochs + 1
+        if self.valid_before is not None:
+            earlier.append(task.merit(self.valid_before, rows))
         if merit > max(earlier, default=-math.inf):
             self.best_epoch = self.epochs
 

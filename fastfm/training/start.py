@@ -1,11 +1,10 @@
 """Readies a model and its trainer for a dataset: a new model, or an earlier one with new rows."""
 
 import logging
-from dataclasses import replace
 
 import torch
 
-from fastfm.data.splits import TRAINING
+from fastfm.data.splits import TRAINING, VALIDATION
 from fastfm.training.dataset import Dataset
 from fastfm.training.loop import Trainer, seeded
 from fastfm.training.predictor import Predictor
@@ -33,6 +32,7 @@ def start(
         log.info(f"{len(samples):,} {part} rows")
     model = predictor.model.to(device)
     log.info(f"{type(model).__name__} on {device}, for {coding.task.describe()}")
-    # A penalty would wipe out what an earlier model knows of values that these rows lack.
-    settings = replace(recipe.settings, l2=recipe.settings.l2 or 0) if earlier else recipe.settings
-    return predictor, Trainer(model, coding.task, settings, seed)
+    trainer = Trainer(model, coding.task, recipe.settings, seed)
+    if earlier is not None and VALIDATION in dataset.parts:
+        trainer.compete_with_start(dataset.parts[VALIDATION])
+    return predictor, trainer

@@ -1,8 +1,6 @@
 """What a model predicts: how labels become targets, the loss, and the metrics."""
 
 import math
-import re
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -14,25 +12,15 @@ from torch.nn import functional
 from fastfm.data import cells
 from fastfm.data.rows import Array, Passes, Rows, listed, quoted
 from fastfm.data.samples import Samples
+from fastfm.training.labels import label_name, meanings, positivity
 from fastfm.training.metrics import Metrics, auc
 
 # On so many validation rows, log loss counts as much as AUC.
 FEW_ROWS, MAX_LOSS_SHARE = 4000, 10
-_YES = ("1", "true", "yes")
-_NO = ("0", "-1", "false", "no")
-_NEGATIVE = re.compile(r"(not?|non)[ _-]?.*|n|f|neg(ative)?|un.+|skip(ped)?|ignored?|view(ed)?|bad")
 
 
 def mean(values: Tensor, weights: Tensor | None) -> float:
     return float(np.average(values.numpy(), weights=None if weights is None else weights.numpy()))
-
-
-def label_name(label: object) -> str:
-    """One spelling for 1, "1.0" and "+1", and for "Yes" and "yes"."""
-    text = str(label).strip().casefold()
-    if re.fullmatch(r"[+-]?\d+", text):
-        return str(int(text))
-    return f"{float(text):.15g}" if re.fullmatch(cells.NUMBER, text) else text
 
 
 @dataclass(frozen=True)
@@ -44,24 +32,21 @@ class Binary:
 
     @classmethod
     def of(cls, labels: list[Any], positive: str | None = None) -> "Binary":
-        """The later of two sorted labels is the positive one, unless it is a word of denial."""
+        """The later of two sorted labels is the positive one, unless their words say otherwise."""
         names = [label_name(label) for label in labels]
+        if names[0] == names[1]:
+            raise ValueError(f"the labels {listed(labels)} are two spellings of one")
         if positive is not None and label_name(positive) not in names:
             raise ValueError(f"there is no label {quoted(positive)}, only {listed(names)}")
-        first, last = (name in _NO or bool(_NEGATIVE.fullmatch(name)) for name in names)
-        is_reversed = last and not first and not re.fullmatch(cells.NUMBER, names[1])
+        is_reversed = positivity(names[0]) > positivity(names[1])
         if positive is not None:
             is_reversed = label_name(positive) == names[0]
         return cls(labels[::-1] if is_reversed else labels)
 
     def targets(self, rows: Rows, column: str) -> Array:
-        names = [label_name(label) for label in self.classes]
-        meanings = {name: float(target) for target, name in enumerate(names)}
-        for no, yes in names, names[::-1]:
-            if no in _NO and yes in _YES:
-                meanings |= dict.fromkeys(_NO, meanings[no]) | dict.fromkeys(_YES, meanings[yes])
+        known = meanings(*map(label_name, self.classes))
         distinct, codes = cells.single_texts(rows, column)
-        found = [meanings.get(label_name(text), np.nan) for text in distinct.to_pylist()]
+        found = [known.get(label_name(text), np.nan) for text in distinct.to_pylist()]
         targets = np.array(found, np.float32)[codes]
         rows.refuse(np.isnan(targets), column, f"is neither of the labels {listed(self.classes)}")
         return targets
@@ -149,51 +134,3 @@ TASKS: dict[str, type[Task]] = {task.name: task for task in (Binary, Regression)
 def mean_loss(task: Task, outputs: Tensor, samples: Samples) -> float:
     losses = task.loss(outputs.double(), samples.labels.double(), reduction="none")
     return mean(losses, samples.weights)
-
-
-def choose_task(
-    name: str | None, positive: str | None, everything: Passes, training: Passes, column: str
-) -> Task:
-    """The named task, or without a name the one that the labels suggest."""
-    if name == Regression.name:
-        if positive is not None:
-            raise ValueError("a regression has no positive label")
-        return Regression.fit(training, column)
-    counts, spellings = _count_labels(everything, column)
-    common = [label for label, _ in counts.most_common(2)]
-    is_numeric = all(re.fullmatch(cells.NUMBER, label) for label in common)
-    if len(counts) == 1:
-        raise ValueError(f"there is nothing to learn: every label is {quoted(common[0])}")
-    if name is None and positive is None and len(counts) > 2 and is_numeric:
-        if set(counts) == {"-1", "0", "1"}:
-            raise ValueError(
-                "the labels are -1, 0 and 1: spell the negative one way, or give --task regression"
-            )
-        strays = counts.total() - sum(counts[label] for label in common)
-        if not (set(common) <= {"-1", "0", "1"} and strays <= max(1, counts.total() // 1000)):
-            return Regression.fit(training, column)
-    common.sort(key=float if is_numeric else str)
-    task = Binary.of([spellings[label] for label in common], positive)
-    try:
-        for rows in everything() if len(counts) > 2 else ():
-            task.targets(rows, column)
-    except ValueError as error:
-        advice = "for numbers, give --task regression" if is_numeric else "there can be only two"
-        raise ValueError(f"{error}; {advice}") from None
-    return task
-
-
-def _count_labels(everything: Passes, column: str) -> tuple[Counter[str], dict[str, Any]]:
-    """It stops at a few dozen distinct labels. Each also has its first spelling, or its number."""
-    counts: Counter[str] = Counter()
-    spellings: dict[str, Any] = {}
-    for rows in everything():
-        rows.refuse(cells.is_blank(rows.columns[column]), column, "stands where a label is needed")
-        texts = cells.single_texts(rows, column)
-        for text, count in zip(texts.distinct.to_pylist(), texts.counts().tolist(), strict=True):
-            label = label_name(text)
-            counts += {label: count}
-            spellings.setdefault(label, int(label) if re.fullmatch(r"-?\d+", label) else text)
-            if len(counts) > 32:
-                return counts, spellings
-    return counts, spellings

@@ -2,17 +2,17 @@
 
 import pickle
 import random
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pytest
-from data_cases import encoded, fitted, source_of
+from data_cases import ALL_ROWS, encoded, fitted, source_of
 
 from fastfm._keys import KeyIndex
 from fastfm.data import cells as cell_tools
 from fastfm.data.splits import TRAINING
-from fastfm.training.coding import Roles
-from fastfm.training.dataset import Plan, prepare
+from fastfm.training.dataset import prepare
 
 PRICES = [f"{i * 7.31:.2f}" for i in range(200)]
 
@@ -26,7 +26,7 @@ PRICES = [f"{i * 7.31:.2f}" for i in range(200)]
         ("a", [1.5, None], "numeric"),
         ("a", ["1", "2.0", "3e+2", "n/a"], "integer"),
         ("a", [True, False], "integer"),
-        ("bid", [1, 2], "integer"),
+        *((name, [1, 2], "integer") for name in ("max_bid", "days_valid")),
         ("humid", [0.5], "numeric"),
         *((name, [1, 2], "categorical") for name in ("ID", "movieId", "site_id", "ps_1_cat")),
         ("a", ["1", "2", "unknown"], "categorical"),
@@ -91,7 +91,7 @@ def test_spellings_of_one_date():
 
 def test_new_and_rare_categories_share_their_own_fields_row():
     columns = {"a": ["x"] * 39 + ["once"], "b": ["x", "y"] * 20, "y": [0, 1] * 20}
-    encoder = prepare({TRAINING: source_of(**columns)}, Plan(Roles("y"))).coding.encoder
+    encoder = prepare({TRAINING: source_of(**columns)}, ALL_ROWS).coding.encoder
     rows = next(source_of(a=["once", "y", "x", "x"], b=["p", "q", "x", "y"]).read(["a", "b"]))
     (a_once, b_new), (a_new, b_other), *known = encoder.encode(rows).ids.tolist()
     assert (a_once, b_new) == (a_new, b_other)
@@ -108,7 +108,7 @@ def test_row_ids_get_no_embedding_each(name, cells):
 
 def test_only_training_rows_make_the_vocabulary():
     columns = {"a": ["old"] * 80 + ["new"] * 20, "t": list(range(100)), "y": [0, 1] * 50}
-    plan = Plan(Roles("y"), time="t", test_share=0.2)
+    plan = replace(ALL_ROWS, time="t", test_share=0.2)
     encoder = prepare({TRAINING: source_of(**columns)}, plan).coding.encoder
     assert encoded(encoder, ["new"]) == encoded(encoder, ["never"]) != encoded(encoder, ["old"])
 
@@ -159,6 +159,11 @@ def test_a_comma_that_may_group_thousands_is_not_guessed():
             attempt()
 
 
+def test_a_column_of_vectors_is_refused():
+    with pytest.raises(ValueError, match="'a' holds lists of fractions"):
+        fitted([[0.5, 1.0], [0.25, 2.0]])
+
+
 def test_lists_and_their_text_are_the_same():
     encoder = fitted(["x|y", "y", "", "z|x"] * 10)
     x, y, blank = encoded(encoder, ["x", "y", ""])
@@ -168,7 +173,7 @@ def test_lists_and_their_text_are_the_same():
 
 def test_a_list_column_makes_a_bag_of_each_field():
     columns = {"a": ["p", "q"] * 9, "b": ["x|y|x", "y"] * 9, "c": [0.5, 1.5] * 9, "y": [0, 1] * 9}
-    dataset = prepare({TRAINING: source_of(**columns)}, Plan(Roles("y")))
+    dataset = prepare({TRAINING: source_of(**columns)}, ALL_ROWS)
     ids, _, offsets = dataset.parts[TRAINING].inputs
     assert offsets[:7].tolist() == [0, 1, 4, 5, 6, 7, 8]
     p, x, y, x_again, low, q, y_again, high = ids[:8].tolist()

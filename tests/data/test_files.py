@@ -60,10 +60,12 @@ def test_raw_criteo_has_no_header(parsed, labelled):
     [
         (CLEAN + "8,1\n", ", line 5 has 2 cells, but the table has 3 columns"),
         (CLEAN + "\n\n8,1,0,9\n", ", line 7 has 4 cells"),
+        ("a,b\n1,5\n2,6,7,8,9,10\n3,7\n", ", line 3 has 6 cells"),
+        ("a;b\n999;1,5\n1.234;2\n", ", line 3, column 'a': '1.234' may group thousands"),
         (CLEAN + '"a\nb",1,0\n8\n', ", line 7 has 1 cell,"),
         (CLEAN + '"8,1,0\n9,1,0\n', ", line 5: a cell starts with a quote"),
         (CLEAN + '"8,1,0\n"9,1,0\n', ", line 5: a cell starts with a quote"),
-        (CLEAN + "Total,4.5,2\n", ", line 5 looks like a row of totals"),
+        (CLEAN + "Total,,2\n", ", line 5 looks like a row of totals"),
         (CLEAN.encode() + "é,1,0\n".encode("latin-1"), ", line 5 is not UTF-8"),
         (CLEAN.encode("utf-16"), ", line 1 is not UTF-8"),
         ("a,A,click\n1,2,3\n", " has two columns named 'A'"),
@@ -105,6 +107,10 @@ def test_any_cells_come_back_wherever_blocks_end(parsed, monkeypatch, cells, sep
     assert lines[-1] == 1 + len(table) + sum(
         "".join(row.values()).count("\n") for row in table[:-1]
     )
+
+
+def test_total_may_be_a_category(parsed):
+    assert parsed("brand,click\nShell,0\nTotal,1\n")[0]["brand"] == ["Shell", "Total"]
 
 
 def test_a_stray_quote_inside_a_cell_is_text(parsed, monkeypatch):

@@ -92,7 +92,9 @@ def test_an_unclear_time_is_named(cell):
         times(["2024-01-31", "2024-02-01", cell, "2024-02-02", "2024-02-03"])
 
 
-@pytest.mark.parametrize(("count", "size"), [(1, 1), (100, 7), (1000, 64), (1000, 500)])
+@pytest.mark.parametrize(
+    ("count", "size"), [(1, 1), (100, 7), (1000, 64), (1000, 500), (9001, 4096)]
+)
 def test_an_epoch_has_each_row_once_and_stays_within_a_window(monkeypatch, count, size):
     monkeypatch.setattr(loader, "BLOCK_ROWS", 8)
     monkeypatch.setattr(loader, "WINDOW_BLOCKS", 16)

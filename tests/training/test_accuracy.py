@@ -10,7 +10,9 @@ from sklearn.metrics import roc_auc_score
 
 import fastfm
 from fastfm.data.samples import Samples
+from fastfm.training.loop import Trainer
 from fastfm.training.metrics import auc
+from fastfm.training.recipes import Settings
 from fastfm.training.scoring import field_importance, fitting
 from fastfm.training.tasks import Regression
 
@@ -36,18 +38,29 @@ def test_only_interactions_explain_the_synthetic_log(cli):
 
 @pytest.mark.parametrize(
     ("model", "least"),
-    [("lr", 0.93), ("afm", 0.963), ("ifm", 0.972)]
-    + [(model, 0.975) for model in ("fifm", "deepfifm", "difm")],
+    [("lr", 0.935), ("fm", 0.974), ("nfm", 0.982), ("afm", 0.965), ("ifm", 0.975)]
+    + [(model, 0.977) for model in ("fifm", "deepfifm", "difm")],
 )
 def test_frappe(frappe_auc, model, least):
     assert frappe_auc("--model", model) >= least
 
 
-@pytest.mark.parametrize(("model", "least"), [("fm", 0.97), ("nfm", 0.978)])
-def test_sparse_gradients_are_as_accurate_as_dense_ones(frappe_auc, model, least):
+@pytest.mark.parametrize("model", ["fm", "nfm"])
+def test_sparse_gradients_are_as_accurate_as_dense_ones(frappe_auc, model):
     # An L2 too small to act still makes the gradients dense.
-    dense = frappe_auc("--model", model, "--l2", 1e-30)
-    assert frappe_auc("--model", model) >= max(least, dense - 0.002)
+    sparse, dense = (frappe_auc("--model", model, "--l2", l2) for l2 in (0, 1e-30))
+    assert sparse >= dense - 0.002
+
+
+@pytest.mark.parametrize(
+    ("l2", "width", "sparse"),
+    [(None, 16, False), (None, 2048, True), (0, 16, True), (0.1, 2048, False)],
+)
+def test_gradients_are_sparse_unless_whole_tables_decay(l2, width, sparse):
+    model = fastfm.FM(4096, width)
+    samples = Samples(torch.randint(4096, (8, 2)), None, None, torch.rand(8))
+    Trainer(model, Regression(0, 1), Settings(l2=l2), 0).partial_fit(samples)
+    assert model.embedding.sparse == model.linear.sparse == sparse
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 from data_cases import as_text, clicks, write
 from pyarrow import parquet
 from sklearn.metrics import log_loss, roc_auc_score
@@ -15,6 +16,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from fastfm.cli import main
 from fastfm.data import text
 from fastfm.models import MODELS
+from fastfm.training import job
 
 ROWS = Path("rows.csv")
 QUICK = "--model", "fm", "--epochs", 2
@@ -80,6 +82,8 @@ def test_label_spellings_give_one_model(cli):
         ("FALSE", "True"),
         ("no", "Yes"),
         ("no_click", "click"),
+        ("impression", "click"),
+        ("legit", "fraud"),
         ("ham", "spam"),
     ]:
         table = changed(clicks(), click=lambda row, labels=(no, yes): labels[row["click"]])
@@ -101,6 +105,22 @@ def test_predict_matches_columns_by_name_and_needs_no_label(cli):
     assert len(cli.predict("m", write(ROWS, ",".join(used) + "\n,,,,\n\n,,,,u1\n"))) == 2
     assert cli.predict("m", write(ROWS, ",".join(used))) == []
     assert "has no column 'site'" in cli.refusal("predict", "m", write(ROWS, ",".join(used[:3])))
+
+
+def test_a_row_with_any_value_is_scored(cli):
+    cli.train(
+        write(ROWS, [{"a": x["site"], "click": x["click"]} for x in clicks()]), *QUICK, "--out", "m"
+    )
+    assert len(cli.predict("m", write(ROWS, "a,id,click\n1,1,\n,2,\n,,\n3,3,\n"))) == 3
+    assert "line 4: skipped 1 empty row" in cli.log
+    parquet.write_table(pa.table({"a": [1, None], "click": [None, None]}), "rows.parquet")
+    assert len(cli.predict("m", "rows.parquet")) == 2
+
+
+def test_the_shares_can_be_set(cli):
+    result = cli.train(write(ROWS, clicks()), *QUICK, "--valid-share", 0.05, "--test-share", 0)
+    assert result["test"] is None
+    assert "380 training rows\n20 validation rows\n" in cli.log
 
 
 def test_predict_notes_a_column_that_is_spelled_anew(cli):
@@ -222,6 +242,11 @@ def test_bad_options_are_named(capsys, option):
     with pytest.raises(SystemExit):
         main(["train", option])
     assert f"argument {option.split('=')[0]}" in capsys.readouterr().err
+
+
+def test_running_out_of_memory_gets_one_line(cli, monkeypatch):
+    monkeypatch.setattr(job, "start", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    assert "out of memory" in cli.refusal("train", write(ROWS, clicks()))
 
 
 def test_predict_imports_nothing_slow(cli):

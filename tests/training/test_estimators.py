@@ -7,6 +7,7 @@ import pytest
 import torch
 from data_cases import clicks, write
 from scipy import sparse
+from sklearn.datasets import load_svmlight_file
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
@@ -52,7 +53,7 @@ def test_every_form_of_x_gives_the_same():
     expected = estimator.decision_function(x)
     for other in (
         pa.Table.from_pandas(x),
-        x.astype("category"),
+        x.astype(dict.fromkeys(["id", "user", "country", "genres"], "category")),
         x.convert_dtypes(),
         x.convert_dtypes(dtype_backend="pyarrow"),
         x.astype(object),
@@ -111,7 +112,7 @@ def test_early_stopping_restores_the_best_epoch():
     estimator = FMClassifier("fm", l2=0, patience=2, random_state=0)
     estimator.fit(x, y, X_val=x_val, y_val=1 - y_val)
     assert (estimator.best_epoch_, estimator.n_iter_) == (1, 3)
-    once = FMClassifier("fm", epochs=1, random_state=0).fit(x, y, X_val=x_val, y_val=y_val)
+    once = FMClassifier("fm", l2=0, epochs=1, random_state=0).fit(x, y, X_val=x_val, y_val=y_val)
     assert estimator.predict_proba(x) == pytest.approx(once.predict_proba(x), abs=1e-4)
 
 
@@ -142,6 +143,47 @@ def test_partial_fit_learns_ids_that_come_later_and_seldom(tmp_path, model):
     loaded = fastfm.load(tmp_path / "m")
     assert (loaded.predict_proba(x) == estimator.predict_proba(x)).all()
     assert loaded.partial_fit(x, y).score(x, y) > 0.9
+
+
+def test_partial_fit_goes_on_at_the_pace_of_the_kept_epoch(tmp_path):
+    x, y = frame(1000)
+    FMClassifier("fm", lr=1e-6, batch_size=400, **QUICK).fit(x, y).save(tmp_path / "m")
+
+    def largest_step(**options):
+        estimator = fastfm.load(tmp_path / "m").set_params(**options)
+        before = estimator.model_.linear.weight.detach().clone()
+        estimator.partial_fit(x[:100], y[:100])
+        return float((estimator.model_.linear.weight[: len(before)] - before).abs().max().detach())
+
+    # A quarter of a batch makes one step, at half the rate.
+    assert largest_step() == pytest.approx(0.5e-6, rel=0.01)
+    assert largest_step(lr=0.1) == pytest.approx(0.05, rel=0.01)
+
+
+def test_labels_from_a_file_load_with_their_type(cli, tmp_path):
+    rows = write(tmp_path / "rows", [row | {"click": bool(row["click"])} for row in clicks(1000)])
+    cli.train(rows, "--model", "fm", "--epochs", 3, "--out", "m")
+    x, y = frame()
+    assert fastfm.load("m").score(x, y.astype(bool)) > 0.95
+    with pytest.raises(ValueError, match="two spellings of one"):
+        FMClassifier().fit(x, np.array(["A", "a"])[y])
+
+
+def test_pandas_categories_are_names_and_a_respelled_column_is_noted(caplog):
+    x, y = frame()
+    x = x.assign(site=x["site"].astype("category"), band=pd.cut(x["price"], [0, 1, 9]))
+    estimator = FMClassifier("fm", **QUICK).fit(x, y)
+    assert not caplog.text
+    low, high = (estimator.decision_function(x.assign(site=site)) for site in (-9, 9))
+    assert (low == high).all()
+    assert "100.0% of the values in 'site' are new" in caplog.text
+
+
+def test_a_matrix_with_shifted_ids_is_refused(cli, tmp_path):
+    cli.train(write(tmp_path / "rows", "1 1:1 3:1\n0 2:1 3:1\n" * 20), "--epochs", 1, "--out", "m")
+    with pytest.raises(ValueError, match="zero_based=True"):
+        fastfm.load("m").predict(load_svmlight_file("rows")[0])
+    assert len(fastfm.load("m").predict(load_svmlight_file("rows", zero_based=True)[0])) == 40
 
 
 def test_a_refused_batch_changes_nothing():

@@ -143,6 +143,20 @@ def test_init_gives_new_ids_rows_and_keeps_what_it_knew(cli, model):
     assert cli.evaluate(MODEL, old)["auc"] > 0.9
 
 
+def test_init_keeps_the_model_unless_an_epoch_beats_it(cli):
+    cli.train(rows := write(ROWS, clicks(1000)), *QUICK, "--out", MODEL)
+    before = cli.predict(MODEL, rows)
+    wrong = write(Path("wrong"), [row | {"click": 1 - row["click"]} for row in clicks(1000)])
+    result = cli.train(wrong, "--valid", rows, "--init", MODEL, "--out", "new", "--epochs", 2)
+    assert "keeping epoch 0" in cli.log
+    assert cli.predict("new", rows) == before
+    assert result["valid"] == cli.evaluate(MODEL, rows)
+
+    cli.train(rows, *QUICK, "--lr", 0.02, "--out", MODEL)
+    again = "train", wrong, "--valid", rows, "--init", MODEL, "--out", "new", "--resume"
+    assert "is from a run with another" in cli.refusal(*again, "--device", "cpu")
+
+
 def test_init_takes_the_same_options_and_no_others(cli):
     options = write(ROWS, clicks()), *QUICK, "--ignore", "price", "--categorical", "site"
     cli.train(*options, "--out", MODEL)
