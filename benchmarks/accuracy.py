@@ -17,7 +17,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from fastfm.data.splits import PARTS, TEST, split
+from fastfm.data.splits import PARTS, TEST, TRAINING, VALIDATION, split
 from fastfm.training.dataset import Plan
 from fastfm.training.job import Paths, train_and_test
 
@@ -42,18 +42,23 @@ def usual_features(name: str, path: Path) -> tuple[pd.DataFrame, pd.Series, list
     return table, labels, [c for c in table if name != "porto_seguro" or c.endswith("_cat")]
 
 
-def logistic_auc(name: str, folder: Path, seed: int) -> float:
-    """On our test rows. It trains on all others, with C from 3-fold cross-validation."""
+def logistic_aucs(name: str, folder: Path, seed: int) -> list[float]:
+    """On our test rows: with our split; and with cross-validation over all other rows."""
     table, labels, categorical = usual_features(name, folder / FILES[name])
-    is_test = split(len(table), Plan.valid_share, Plan.test_share, seed) == PARTS.index(TEST)
+    parts = np.array(PARTS)[split(len(table), Plan.valid_share, Plan.test_share, seed)]
+    is_test, parts = parts == TEST, parts[parts != TEST]
     one_hot = OneHotEncoder(handle_unknown="ignore"), categorical
     encoder = make_column_transformer(one_hot, remainder=StandardScaler())
-    search = GridSearchCV(
-        LogisticRegression(max_iter=500), {"C": STRENGTHS}, scoring="roc_auc", cv=3
-    )
-    search.fit(encoder.fit_transform(table[~is_test]), labels[~is_test])
-    scores = search.decision_function(encoder.transform(table[is_test]))
-    return roc_auc_score(labels[is_test], scores)
+    x, y = encoder.fit_transform(table[~is_test]), labels[~is_test]
+    train, valid = (np.flatnonzero(parts == part) for part in (TRAINING, VALIDATION))
+    found = []
+    for folds, rows in ([(train, valid)], train), (3, np.arange(len(y))):
+        model = LogisticRegression(max_iter=500)
+        search = GridSearchCV(model, {"C": STRENGTHS}, scoring="roc_auc", cv=folds, refit=False)
+        model.set_params(**search.fit(x, y).best_params_).fit(x[rows], y.iloc[rows])
+        scores = model.decision_function(encoder.transform(table[is_test]))
+        found.append(roc_auc_score(labels[is_test], scores))
+    return found
 
 
 def our_auc(name: str, folder: Path, seed: int, model: str) -> float:
@@ -68,11 +73,12 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--models", default="lr,fm,nfm,fifm")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--only", default=",".join(FILES))
     options = parser.parse_args()
     models, seeds = options.models.split(","), range(options.seeds)
-    print(f"| sample | scikit-learn | {' | '.join(models)} |")
-    for name in FILES:
-        rows = [[logistic_auc(name, options.folder, seed) for seed in seeds]]
+    print(f"| sample | same split | cross-validated | {' | '.join(models)} |")
+    for name in options.only.split(","):
+        rows = list(zip(*(logistic_aucs(name, options.folder, i) for i in seeds), strict=True))
         rows += [[our_auc(name, options.folder, seed, m) for seed in seeds] for m in models]
         print(f"| {name} | {' | '.join(f'{np.mean(row):.4f}' for row in rows)} |", flush=True)
 

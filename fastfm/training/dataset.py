@@ -1,7 +1,6 @@
 """From sources to encoded samples: split the rows, fit the encoder on those to train, encode."""
 
 import io
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -22,8 +21,6 @@ from fastfm.data.table_encoder import TableEncoder, choose_columns
 from fastfm.training.coding import Coding, Roles, find_label
 from fastfm.training.task_choice import choose_task
 from fastfm.training.tasks import Task
-
-log = logging.getLogger(__name__)
 
 SPILL = "spill"  # the name of the one file that no Dataset needs
 

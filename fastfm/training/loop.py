@@ -134,7 +134,6 @@ class Trainer:
             return False
         self.model.load_state_dict(self._first_weights)
         self.optimizer.state.clear()
-        self._step = None  # Its graphs have the other kind of gradient.
         self.progress.begin_cautious_round()
         return True
 
@@ -145,10 +144,11 @@ class Trainer:
             group.update(lr=rate * math.sqrt(min(rows / least, 1)), weight_decay=decay)
         pace = Pace([rate for rate, _ in options], max(size, least))
         self.progress.paces.append(asdict(pace))
+        # L2 is to decay whole tables, and a sparse gradient would decay only its own rows.
+        sparse = not self.optimizer.param_groups[0]["weight_decay"]
         for module in self.model.modules():
-            if isinstance(module, nn.Embedding):
-                # L2 is to decay whole tables, and a sparse gradient would decay only its own rows.
-                module.sparse = not self.optimizer.param_groups[0]["weight_decay"]
+            if isinstance(module, nn.Embedding) and module.sparse != sparse:
+                module.sparse, self._step = sparse, None  # Its graphs have the other kind.
 
     def _even_batch_size(self, rows: int) -> int:
         """A last batch of a few rows would be the noisiest step, just before validation."""
@@ -160,10 +160,10 @@ class Trainer:
         size = min(self.settings.batch_size or self._even_batch_size(rows), rows)
         total = torch.zeros((), dtype=torch.float64, device=device)
         start, epoch = time.perf_counter(), progress.epochs + 1
-        step = self._step = self._step or TrainStep(self.model, self.optimizer, self.task.loss)
         unit = progress.mean_weight or (1.0 if train.weights is None else mean(train.weights, None))
         progress.mean_weight = unit
         self._set_options(rows, size)
+        step = self._step = self._step or TrainStep(self.model, self.optimizer, self.task.loss)
         self.model.train()
         with seeded(device, self.seed, epoch) as seed, torch.enable_grad():
             order = loader.shuffled(rows, size, torch.Generator().manual_seed(seed))

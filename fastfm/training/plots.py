@@ -37,6 +37,8 @@ def draw(path: Path, progress: Progress, importance: dict[str, float]) -> None:
     loss.set(title="Learning curve", ylabel="loss")
     metric.set(xlabel="epoch")
     for panel in loss, metric:
+        if progress.first_round:
+            panel.axvline(progress.first_round + 0.5, color="lightgrey", label="second round")
         panel.axvline(progress.best_epoch, color="grey", linestyle=":", label="kept epoch")
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
         panel.legend()

@@ -16,7 +16,9 @@ from fastfm.training.labels import label_name, meanings, positivity
 from fastfm.training.metrics import Metrics, auc
 
 # On so many validation rows, log loss counts as much as AUC.
-FEW_ROWS, MAX_LOSS_SHARE = 4000, 10
+FEW_ROWS = 4000
+# Or a last trace of AUC would be bought with probabilities that are far too sure.
+MIN_LOSS_SHARE = 0.02
 
 
 def mean(values: Tensor, weights: Tensor | None) -> float:
@@ -76,8 +78,8 @@ class Binary:
 
         AUC alone is noisy on few rows, and is perfect long before the probabilities are right.
         """
-        share = min((FEW_ROWS / rows) ** 2, MAX_LOSS_SHARE)
-        return (metrics["auc"] or 0) - share * loss_factor * (metrics["logloss"] or 0)
+        share = max(1 / (1 + (rows / FEW_ROWS) ** 4), MIN_LOSS_SHARE)
+        return (1 - share) * (metrics["auc"] or 0) - share * loss_factor * (metrics["logloss"] or 0)
 
     def describe(self) -> str:
         return f"the probability of {quoted(self.classes[1])}, against {quoted(self.classes[0])}"

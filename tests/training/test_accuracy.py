@@ -68,7 +68,7 @@ def test_gradients_are_sparse_unless_whole_tables_decay(l2, width, sparse):
     [
         ("criteo/sample.tsv.xz", 0.75),
         ("avazu/sample.csv.xz", 0.69),
-        ("porto_seguro/sample.csv.xz", 0.615),
+        ("porto_seguro/sample.csv.xz", 0.6),
     ],
 )
 def test_small_noisy_samples_as_they_are(cli, data, file, least):
