@@ -170,7 +170,7 @@ def _add_training_options(train: argparse.ArgumentParser) -> None:
     add(
         "--l2",
         type=_number(*LIMITS["l2"]),
-        help="weight decay on whole tables, with dense gradients",
+        help="weight decay on whole tables (default: by their size)",
     )
     add("--seed", type=_number(int, 0, 2**63 - 1), default=0, help="(default: 0)")
 

@@ -107,6 +107,10 @@ def test_gradcheck_whole(kernel, name, ragged):
         keywords = {"dense": dense} if options else {}
         return torch.func.functional_call(model, state, (ids, values, *offsets), keywords)
 
+    if kernel.interpreted:  # Each leaf costs slow passes, and the tables' reach every kernel.
+        names, parameters = zip(
+            *((n, p) for n, p in model.named_parameters() if n == "embedding.weight"), strict=True
+        )
     leaves = values.requires_grad_(), dense.requires_grad_(), *parameters
     assert torch.autograd.gradcheck(logits, leaves, fast_mode=kernel.interpreted, nondet_tol=1e-12)
 

@@ -34,22 +34,29 @@ def test_dtypes(kernel, case, dtype):
     assert_matches_reference(case, case.arguments((5, 7, 10), dtype, kernel.device))
 
 
-@each_case
-@pytest.mark.parametrize(
-    "shape",
-    [
-        (0, 3, 4),
-        (1, 1, 1),
-        (35, 2, 3),
-        (2, 39, 17),
-        (2, 3, 40),
-        (2, 2, 130),
-        (1, 200, 5),
-        (1, 2, 256),
-    ],
-    ids=str,
-)
+SHAPES = [
+    (0, 3, 4),
+    (1, 1, 1),
+    (35, 2, 3),
+    (2, 39, 17),
+    (2, 3, 40),
+    (2, 2, 130),
+    (1, 200, 5),
+    (1, 2, 256),
+]
+
+
+def takes_turn(case, turn):
+    """The variants of one op share out its shapes, so that each shape still meets every op."""
+    variants = [other for other in CASES if other.op == case.op]
+    turns = min(len(variants), 3)
+    return variants.index(case) % turns == turn % turns
+
+
+@pytest.mark.parametrize(("case", "shape"), [*itertools.product(CASES, SHAPES)], ids=str)
 def test_shapes(kernel, case, shape):
+    if kernel.interpreted and not takes_turn(case, SHAPES.index(shape)):
+        shape = 2, 3, 4  # The interpreter is slow, and another variant has this shape.
     if kernel.backend == "triton":
         shape = case.within_triton_limits(shape)
     assert_matches_reference(case, case.arguments(shape, device=kernel.device))

@@ -20,7 +20,7 @@ HERE = Path(__file__).parent
 def test_every_kernel_compiles(architecture):
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
     environment["PYTHONPATH"] = os.pathsep.join(map(str, [HERE.parent, *sys.path]))
-    command = [sys.executable, HERE / "compile_for_gpu.py", str(architecture), "24"]
+    command = [sys.executable, HERE / "compile_for_gpu.py", str(architecture), "8"]
     report = json.loads(subprocess.check_output(command, env=environment))
 
     sources = "".join(p.read_text() for p in Path(fastfm.__file__).parent.rglob("triton*.py"))

@@ -22,7 +22,9 @@ def run_sparse(rule, weight, exact, entries, steps, used_rows=None):
 def test_fifty_steps_on_ids_with_many_repeats(target, rule):
     weight, exact = twins(40, 5, dtype=torch.float32, device=target.device)
     start = exact.detach().clone()
-    run_sparse(rule, weight, exact, entries=60, steps=50, used_rows=30)
+    run_sparse(
+        rule, weight, exact, entries=60, steps=10 if target.interpreted else 50, used_rows=30
+    )
     assert_same(weight, exact, 2e-5)
     assert torch.equal(weight[30:].cpu().double(), start[30:])
     assert bool(target.launches) == (target.backend != "reference")

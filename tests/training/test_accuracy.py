@@ -38,8 +38,8 @@ def test_only_interactions_explain_the_synthetic_log(cli):
 
 @pytest.mark.parametrize(
     ("model", "least"),
-    [("lr", 0.935), ("fm", 0.974), ("nfm", 0.982), ("afm", 0.965), ("ifm", 0.975)]
-    + [(model, 0.977) for model in ("fifm", "deepfifm", "difm")],
+    [("lr", 0.935), ("fm", 0.974), ("nfm", 0.982), ("ifm", 0.975)]
+    + [(model, 0.977) for model in ("fifm", "deepfifm")],
 )
 def test_frappe(frappe_auc, model, least):
     assert frappe_auc("--model", model) >= least

@@ -30,7 +30,7 @@ def frame(*arguments, **options):
 @pytest.mark.parametrize("kind", [FMClassifier, FMRegressor])
 @pytest.mark.parametrize("model", MODELS)
 def test_scikit_learns_checks(kind, model):
-    estimator = kind(model, epochs=5, batch_size=20, device="cpu")
+    estimator = kind(model, epochs=8, batch_size=30, device="cpu")
     results = check_estimator(estimator, expected_failed_checks=SKIPPED, on_skip=None)
     assert len(results) > 50
 
