@@ -35,7 +35,7 @@ def instants(texts: Arrow) -> Array:
     zoned = np.asarray(pc.match_substring_regex(texts, _ZONE))
     found = np.full(len(texts), np.nan)
     for zone, chosen in (None, ~zoned), ("UTC", zoned):
-        found[chosen] = _parse(texts.filter(chosen), zone)
+        found[chosen] = _parse(texts.filter(pa.array(chosen)), zone)
     return found
 
 

@@ -72,7 +72,8 @@ class Profile:
         )
         is_code = cells.matches(texts.distinct, _CODE) & (counts > 0)
         self.codes += int(counts[is_code].sum())
-        self.long_integers |= cells.matches(texts.distinct.filter(is_code), r"\d{16}").any().item()
+        codes = texts.distinct.filter(pa.array(is_code))
+        self.long_integers |= bool(cells.matches(codes, r"\d{16}").any())
 
     def _add_words(self, rows: Rows, words: Array) -> None:
         column = rows.columns[self.name]

@@ -8,7 +8,7 @@ import pytest
 import torch
 from data_cases import clicks, write
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.numpy import load_file, save_file
 
 import fastfm
 from fastfm.training import dataset, job, loop, storage
