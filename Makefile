@@ -9,8 +9,8 @@ BUILT := .venv/.built
 .PHONY: demo test lint format sanitize check-install bench setup clean
 
 demo: $(BUILT)
-	$(BIN)/fastfm train
-	$(BIN)/fastfm train --model fifm
+	$(BIN)/fastfm train --epochs 20
+	$(BIN)/fastfm train --model fifm --epochs 10
 	$(BIN)/fastfm bench --quick
 
 test: lint $(BUILT)
