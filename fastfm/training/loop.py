@@ -160,8 +160,9 @@ class Trainer:
         size = min(self.settings.batch_size or self._even_batch_size(rows), rows)
         total = torch.zeros((), dtype=torch.float64, device=device)
         start, epoch = time.perf_counter(), progress.epochs + 1
-        unit = progress.mean_weight or (1.0 if train.weights is None else mean(train.weights, None))
-        progress.mean_weight = unit
+        if progress.mean_weight is None:
+            progress.mean_weight = 1.0 if train.weights is None else mean(train.weights.cpu(), None)
+        unit = progress.mean_weight
         self._set_options(rows, size)
         step = self._step = self._step or TrainStep(self.model, self.optimizer, self.task.loss)
         self.model.train()

@@ -38,7 +38,8 @@ def test_loading_and_saving_changes_no_byte(cli):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_file_from_the_gpu_predicts_alike_on_both(cli):
-    cli.train(write(ROWS, clicks()), "--epochs", 3, "--out", MODEL, "--device", "cuda")
+    options = "--epochs", 3, "--weight", "site", "--out", MODEL, "--device", "cuda"
+    cli.train(write(ROWS, clicks()), *options)
     on_gpu = cli.predict(MODEL, ROWS, "--device", "cuda")
     assert cli.predict(MODEL, ROWS) == pytest.approx(on_gpu, abs=1e-4)
 
