@@ -69,9 +69,9 @@ def _of_length(entries: SparseEntries, length: int) -> Array:
 
 def _assign_places(chunks: Chunks, count: int, field_of: Array) -> None:
     """A feature's field is its place in the longest rows, as written or else once sorted."""
-    conflicts = [_try_places(chunks, count, field_of, by_id=False)]
-    if conflicts[0] and _try_places(chunks, count, field_of, by_id=True):
-        raise _refusal(f"{conflicts[0]}: write each row in the order of its fields")
+    conflict = _try_places(chunks, count, field_of, by_id=False)
+    if conflict and _try_places(chunks, count, field_of, by_id=True):
+        raise _refusal(f"{conflict}: write each row in the order of its fields")
 
 
 def _try_places(chunks: Chunks, count: int, field_of: Array, by_id: bool) -> str | None:

@@ -73,7 +73,7 @@ class Estimator(Parameters):
         weights = [sample_weight, sample_weight_val]
         if any(x is not None for x in weights):
             weights = [1.0 if x is None else x for x in weights]
-        layout = Layout(type(self).__name__, inputs.names, inputs.shape[1], inputs.is_sparse)
+        layout = inputs.layout(type(self).__name__)
         sources = {TRAINING: inputs.source("X", layout, y, weights[0])}
         plan = self._plan(inputs, self._new_task(y, None), recipe, weights[0])
         share = self._number("validation_fraction") or 0
@@ -105,7 +105,7 @@ class Estimator(Parameters):
 
     def _begin(self, inputs: Inputs, y: Array, weights: Any, task: Task | None) -> Trainer:
         recipe = self._new_recipe().changed(None, {}, least_batch=STREAM_BATCH, l2=0.0)
-        layout = Layout(type(self).__name__, inputs.names, inputs.shape[1], inputs.is_sparse)
+        layout = inputs.layout(type(self).__name__)
         plan = self._plan(inputs, task, recipe, weights)
         dataset = prepare({TRAINING: inputs.source("X", layout, y, weights)}, plan)
         recipe = self._with_settings(recipe)

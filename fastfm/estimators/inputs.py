@@ -80,6 +80,9 @@ class Inputs:
     def column_names(self) -> list[str]:
         return self.names or position_names(self.shape[1])
 
+    def layout(self, owner: str) -> Layout:
+        return Layout(owner, self.names, self.shape[1], self.is_sparse)
+
     def source(
         self, title: str, layout: Layout, y: Array | None = None, weights: Any = None
     ) -> Source:

@@ -8,7 +8,7 @@ from torch import Tensor
 from fastfm.data.parallel import in_parallel
 from fastfm.data.samples import Samples
 
-# A window is that many blocks from anywhere in the file. Its rows are shuffled fully, so the disk
+# A window is that many blocks from anywhere in the file. Its rows are shuffled, so the disk
 # is read in long runs, and only one window at a time has to stay in the page cache.
 BLOCK_ROWS, WINDOW_BLOCKS, RUN_ROWS = 1024, 1024, 8
 TILE_ROWS = 32
