@@ -1,5 +1,6 @@
-// Looks bags of ids up in a table and pools each bag: embedding (bags of one), embedding_bag and
-// lookup_bi_interaction. Arrays marked "wide" hold Acc<T>; other floats have the table's dtype.
+// Looks bags of ids up in a table and pools each bag: embedding (bags of one), embedding_bag,
+// lookup_bi_interaction and the field-aware ops. Arrays marked "wide" hold Acc<T>; other floats
+// have the table's dtype.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +12,7 @@
 
 namespace fastfm {
 
-enum class Pooling { None, Sum, Mean, Pairs };
+enum class Pooling { None, Sum, Mean, Pairs, FieldProducts, FieldSum };
 
 struct Lookup {
   Bags bags;
@@ -20,16 +21,25 @@ struct Lookup {
   const void* weight;  // [V, K]
   int64_t dim, row_stride;
   const void* values;  // [N] wide, or null for ones
-  const void* linear;  // [V], or null; only with Pairs
+  const void* linear;  // [V], or null; only with Pairs and FieldSum
   int64_t linear_stride;
   // What the forward leaves for the backward, wide, or null if none will follow:
   // with Pairs each bag's Total [B, 2, K], and with Mean one over its count [B].
   void* saved;
+
+  bool is_field_aware() const {
+    return pooling == Pooling::FieldProducts || pooling == Pooling::FieldSum;
+  }
 };
 
 struct Upstream {
-  const void* out;    // [B, K]
+  const void* out;    // like the forward's
   const void* first;  // [B], or null
+
+  template <class T>
+  Acc<T> first_of(int64_t bag) const {
+    return first ? load_one(static_cast<const T*>(first) + bag) : 0;
+  }
 };
 
 // Wide arrays of [height, K] and [height]. Either may be null.
@@ -38,7 +48,7 @@ struct TableGradients {
   void* linear;
 };
 
-// out: [B, K]; first: [B], or null without `linear`.
+// out: [B, K], or as field_aware.h says; first: [B], or null without `linear`.
 void lookup_forward(const Lookup& lookup, void* out, void* first);
 
 // grad_values: [N] wide.

@@ -1,3 +1,4 @@
+#include "field_aware.h"
 #include "lookup.h"
 #include "memory.h"
 #include "pair_sum.h"
@@ -40,11 +41,6 @@ class TermGradient {
   Total<Values> total_;
 };
 
-template <class T>
-Acc<T> upstream_first(const Upstream& grad, int64_t bag) {
-  return grad.first ? load_one(static_cast<const T*>(grad.first) + bag) : 0;
-}
-
 template <class T, class Tile, bool pairs>
 void value_gradients(const Lookup lookup, const Upstream grad, int64_t first_bag, int64_t last_bag,
                      Acc<T>* target) {
@@ -56,7 +52,7 @@ void value_gradients(const Lookup lookup, const Upstream grad, int64_t first_bag
     const int64_t begin = bags.start(bag), size = bags.start(bag + 1) - begin;
     const int64_t* const rows = reader.read(begin, begin + size);
     Acc<T>* const sums = target + begin;
-    const Acc<T> grad_first = upstream_first<T>(grad, bag);
+    const Acc<T> grad_first = grad.first_of<T>(bag);
     for (int64_t j = 0; j < size; ++j) {
       const bool counts = grad.first && rows[j] != kAbsent;
       sums[j] = counts ? grad_first * load_one(terms.linear_row(rows[j])) : 0;
@@ -105,7 +101,7 @@ void slot_gradients(const Lookup lookup, const Upstream grad, const MergedBags& 
 
   for (int64_t bag = run.first, last = run.last; bag < last; ++bag) {
     const int64_t begin = bags.start(bag), size = bags.start(bag + 1) - begin;
-    const Acc<T> grad_first = pairs ? upstream_first<T>(grad, bag) : 0;
+    const Acc<T> grad_first = pairs ? grad.first_of<T>(bag) : 0;
     for (int64_t column = 0; column < dim; column += Tile::kWidth) {
       const Tile tile(column, dim);
       const TermGradient<T, Tile, pairs> term_gradient(lookup, grad, tile, bag);
@@ -156,6 +152,7 @@ void with_slot_kernel(const Lookup& lookup, Fn fn) {
       kernel = lookup.pooling == Pooling::Pairs ? slot_gradients<T, Tile, true>
                                                 : slot_gradients<T, Tile, false>;
     });
+    if (lookup.is_field_aware()) kernel = field_aware_slot_gradients<Acc<T>>;
     fn(Acc<T>{}, kernel);
   });
 }
@@ -164,6 +161,7 @@ void with_slot_kernel(const Lookup& lookup, Fn fn) {
 
 void lookup_values_backward(const Lookup& lookup, const Upstream& grad, void* grad_values) {
   const Bags& bags = lookup.bags;
+  if (lookup.is_field_aware()) return field_aware_values_backward(lookup, grad, grad_values);
   with_row_type(lookup.dtype, lookup.dim, [&](auto element, auto tag) {
     using T = decltype(element);
     using Tile = typename decltype(tag)::type;

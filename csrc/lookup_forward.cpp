@@ -1,3 +1,4 @@
+#include "field_aware.h"
 #include "lookup.h"
 #include "memory.h"
 #include "pair_sum.h"
@@ -85,6 +86,7 @@ void gather(const Lookup& lookup, int64_t first, int64_t last, T* out, T*) {
 
 void lookup_forward(const Lookup& lookup, void* out, void* first) {
   const Bags& bags = lookup.bags;
+  if (lookup.is_field_aware()) return field_aware_forward(lookup, out, first);
   with_row_type(lookup.dtype, lookup.dim, [&](auto element, auto tag) {
     using T = decltype(element);
     using Tile = typename decltype(tag)::type;

@@ -65,10 +65,12 @@ Lookup read_lookup(const py::tuple& inputs, Tensor saved) {
 
   Lookup lookup{};
   lookup.bags = bags;
-  lookup.pooling = pooling == "pairs"  ? Pooling::Pairs
-                   : pooling == "mean" ? Pooling::Mean
-                   : pooling == "sum"  ? Pooling::Sum
-                                       : Pooling::None;
+  lookup.pooling = pooling == "pairs"            ? Pooling::Pairs
+                   : pooling == "mean"           ? Pooling::Mean
+                   : pooling == "sum"            ? Pooling::Sum
+                   : pooling == "field_products" ? Pooling::FieldProducts
+                   : pooling == "field_sum"      ? Pooling::FieldSum
+                                                 : Pooling::None;
   lookup.dtype = weight.float_dtype();
   lookup.weight = weight.data();
   lookup.dim = weight.size(1);

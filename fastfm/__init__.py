@@ -5,7 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 from fastfm import compat, layers, ops, optim, reference
 from fastfm.compat import convert, patch
-from fastfm.models import AFM, DIFM, FIFM, FM, IFM, LR, NFM, DeepFIFM, DeepFM
+from fastfm.models import (
+    AFM,
+    DCN,
+    DIFM,
+    FFM,
+    FIFM,
+    FM,
+    IFM,
+    LR,
+    NFM,
+    ONN,
+    PNN,
+    DeepFIFM,
+    DeepFM,
+    WideDeep,
+)
 from fastfm.ops.backend import use_backend
 from fastfm.training.step import TrainStep
 
@@ -15,17 +30,22 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "AFM",
+    "DCN",
     "DIFM",
+    "FFM",
     "FIFM",
     "FM",
     "IFM",
     "LR",
     "NFM",
+    "ONN",
+    "PNN",
     "DeepFIFM",
     "DeepFM",
     "FMClassifier",
     "FMRegressor",
     "TrainStep",
+    "WideDeep",
     "compat",
     "convert",
     "layers",

@@ -76,6 +76,42 @@ def lookup_bi_interaction(
     return pairs.to(weight.dtype), first[:, 0].to(weight.dtype)
 
 
+def field_aware_products(
+    ids: Tensor,
+    weight: Tensor,
+    values: Tensor | None = None,
+    *,
+    padding_idx: int | None = None,
+    field_starts: Tensor | None = None,
+    sparse: bool = False,
+) -> Tensor:
+    """[B, F] -> [B, F (F - 1) / 2]: values_i values_j <W[ids_i, j], W[ids_j, i]> for each i < j.
+
+    `weight` [V, F * K] is read as W [V, F, K].
+    """
+    rows = table_rows(ids, weight, None, field_starts)
+    return _field_products(_terms(rows, weight, values, padding_idx, sparse)).to(weight.dtype)
+
+
+def field_aware_fm(
+    ids: Tensor,
+    weight: Tensor,
+    values: Tensor | None = None,
+    *,
+    linear: Tensor | None = None,
+    padding_idx: int | None = None,
+    field_starts: Tensor | None = None,
+    sparse: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """[B, F] -> the sum of field_aware_products [B], and the linear term [B]."""
+    rows = table_rows(ids, weight, None, field_starts)
+    pairs = _field_products(_terms(rows, weight, values, padding_idx, sparse)).sum(1)
+    if linear is None:
+        return pairs.to(weight.dtype), None
+    first = _terms(rows, linear, values, padding_idx, sparse).sum((1, 2))
+    return pairs.to(weight.dtype), first.to(weight.dtype)
+
+
 def gated_fm(x: Tensor, gate: Tensor, first: Tensor | None = None) -> Tensor:
     """[B, F, K] -> [B]: the sum of gate_i first_i, and over i < j of <gate_i x_i, gate_j x_j>."""
     wide = _widen(x)
@@ -206,6 +242,14 @@ def _matmul(x: Tensor, other: Tensor) -> Tensor:
 def _excite(x: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
     """[B, F, K] -> [B, F]: the gate of squeeze and excitation."""
     return _matmul(_matmul(x.mean(2), w1.T).relu(), w2.T).relu()
+
+
+def _field_products(terms: Tensor) -> Tensor:
+    """[B, F, F * K] -> [B, pairs]."""
+    fields = terms.shape[1]
+    vectors = terms.unflatten(2, (fields, terms.shape[2] // fields))
+    i, j = torch.triu_indices(fields, fields, 1, device=terms.device)
+    return torch.sum(vectors[:, i, j] * vectors[:, j, i], 2)
 
 
 def _never_falls(x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from fastfm.models import FIELD_MODELS, MODELS
 
 SIZES = [3, 1, 4]
 STARTS = torch.tensor([0, 3, 4])
-WITH_MLP = ["nfm", "deepfm", "deepfifm", "ifm", "difm"]
+WITH_MLP = ["nfm", "deepfm", "deepfifm", "ifm", "difm", "widedeep", "dcn", "pnn", "onn"]
 
 
 def build(name, features=SIZES, **options):
@@ -75,6 +75,19 @@ def plain_gate(model, e, dense=()):
     return vector + model.bit_projection @ excited
 
 
+def plain_field_products(rows):
+    vectors = [row.view(len(rows), -1) for row in rows]
+    pairs = itertools.combinations(range(len(rows)), 2)
+    return torch.stack([vectors[i][j] @ vectors[j][i] for i, j in pairs])
+
+
+def plain_cross(layer, x0):
+    x = x0
+    for w, b in zip(layer.w, layer.b, strict=True):
+        x = x0 * (x @ w) + b + x
+    return x
+
+
 def plain_logit(model, groups, mean=False, dense=()):
     """Each group of (row, value) pools to one vector."""
 
@@ -83,10 +96,23 @@ def plain_logit(model, groups, mean=False, dense=()):
         sums = [sum((value * table.weight[row] for row, value in g), zero) for g in groups]
         return [x / max(1, len(g)) if mean else x for x, g in zip(sums, groups, strict=True)]
 
+    if isinstance(model, fastfm.PNN):
+        e = pooled(model.embedding)
+        products = torch.stack([a @ b for a, b in itertools.combinations(e, 2)])
+        return (model.bias + plain_mlp(model, torch.cat([*e, products]), dense))[0]
     first = pooled(model.linear)
     if isinstance(model, fastfm.LR):
         return (model.bias + sum(first))[0]
     e = pooled(model.embedding)
+    if isinstance(model, fastfm.FFM):
+        return (model.bias + sum(first))[0] + plain_field_products(e).sum()
+    if isinstance(model, fastfm.WideDeep | fastfm.DCN | fastfm.ONN):
+        x, logit = torch.cat(e), model.bias + sum(first)
+        if isinstance(model, fastfm.DCN):
+            logit = logit + model.cross_head.weight @ plain_cross(model.cross, x)
+        if isinstance(model, fastfm.ONN):
+            x = torch.cat([x, plain_field_products(pooled(model.field_aware))])
+        return (logit + plain_mlp(model, x, dense))[0]
     if hasattr(model, "field_importance"):
         gate = plain_gate(model, torch.stack(e), dense)
         first, e = ([m * x for m, x in zip(gate, terms, strict=True)] for terms in (first, e))

@@ -12,7 +12,8 @@ from fastfm.ops.attention.inputs import TRITON_MAX_FIELDS, TRITON_MAX_WIDTH
 from fastfm.ops.gate.inputs import TRITON_MAX_EXCITED
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
-LOOKUPS = ["embedding", "embedding_bag", "lookup_bi_interaction"]
+FIELD_AWARE = ["field_aware_products", "field_aware_fm"]
+LOOKUPS = ["embedding", "embedding_bag", "lookup_bi_interaction", *FIELD_AWARE]
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,8 @@ def lookup(batch, fields, dim, *, has, **keywords):
     starts = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
     rows = int(starts[-1])
     index_dtype = torch.int32 if "int32" in has else torch.int64
-    arguments = {"weight": torch.randn(rows, dim, dtype=torch.float64), **keywords}
+    width = fields * dim if "field_aware" in has else dim
+    arguments = {"weight": torch.randn(rows, width, dtype=torch.float64), **keywords}
 
     field = torch.arange(fields).expand(batch, fields)
     if "ragged" in has:
@@ -154,7 +156,7 @@ def lookup(batch, fields, dim, *, has, **keywords):
 def cases(op, *variants):
     own = {"field_attention": field_attention, "pair_attention": pair_attention}
     build = lookup if op in LOOKUPS else own.get(op, gated)
-    always = ["gate"] if op == "gated_fm" else []
+    always = ["gate"] if op == "gated_fm" else ["field_aware"] * (op in FIELD_AWARE)
     return [
         OpCase(op, v.replace(" ", "-"), partial(build, has=always + v.split())) for v in variants
     ]
@@ -178,6 +180,8 @@ CASES = [
         "ragged linear values fields padding",
         "ragged linear padding sparse",
     ),
+    *cases("field_aware_products", "values fields padding", "sparse int32"),
+    *cases("field_aware_fm", "linear fields", "linear values padding sparse"),
     *cases("gated_fm", "plain", "first"),
     *cases("se_reweight", "plain"),
     *cases("se_fm", "plain", "gate_bias", "project gate_bias first return_gate"),

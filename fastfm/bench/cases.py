@@ -21,6 +21,8 @@ BATCHES = 8
 # Above this many numbers in a table, malloc, told to keep freed memory, would hold on to too many
 # copies of a dense gradient.
 MAX_DENSE = 1 << 28
+# A row of their tables holds a vector for each field. They skip workloads where that passes 4 GB.
+FIELD_AWARE, MAX_FIELD_AWARE = ("field_aware_products", "ffm", "onn"), 1 << 30
 
 FORWARD, DENSE, SPARSE = "forward", "backward", "sparse backward"
 SGD, ADAGRAD, ADAM = "SGD step", "Adagrad step", "Adam step"
@@ -42,6 +44,7 @@ PASSES = {
     "embedding": (FORWARD, DENSE, SPARSE),
     "embedding_bag": (FORWARD, DENSE, SPARSE, ADAGRAD),
     "lookup_bi_interaction": (FORWARD, DENSE, SPARSE, ADAGRAD),
+    "field_aware_products": (FORWARD, SPARSE, ADAGRAD),
     OPTIMIZER: (SGD, ADAGRAD, ADAM),
     "lr": (FORWARD, DENSE, SPARSE, ADAGRAD),
     **dict.fromkeys(["fm", "nfm"], (FORWARD, DENSE, SPARSE, ADAGRAD, ADAM)),
@@ -68,9 +71,17 @@ class Case:
         return self.mode.split()[0] if self.mode in UPDATE_MOVES else ""
 
     @property
-    def fits_dense_gradients(self) -> bool:
+    def row_width(self) -> int:
         workload = WORKLOADS[self.workload]
-        return self.subject in FIELD_OPS or workload.rows * workload.dim <= MAX_DENSE
+        return workload.dim * (len(workload.field_sizes) if self.subject in FIELD_AWARE else 1)
+
+    @property
+    def table_size(self) -> int:
+        return WORKLOADS[self.workload].rows * self.row_width
+
+    @property
+    def fits_dense_gradients(self) -> bool:
+        return self.subject in FIELD_OPS or self.table_size <= MAX_DENSE
 
 
 @dataclass(frozen=True)
@@ -166,7 +177,9 @@ def _set_up_lookup(case: Case, device: torch.device, dtype: torch.dtype) -> Setu
         ours, theirs = model, lambda sparse: partial(stock.logits, model, sparse=sparse)
         multiplies = sum(_multiplies(module, fields) for module in model.modules())
     else:
-        widths = [workload.dim, 1] if case.subject == "lookup_bi_interaction" else [workload.dim]
+        widths = (
+            [case.row_width, 1] if case.subject == "lookup_bi_interaction" else [case.row_width]
+        )
         parameters = tables = [
             FieldEmbedding(workload.rows, width).to(device, dtype).weight for width in widths
         ]

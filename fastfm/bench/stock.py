@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastfm.models import AFM, DIFM, FIFM, IFM, NFM, DeepFIFM, DeepFM, Model
+from fastfm.models import AFM, DCN, DIFM, FFM, FIFM, IFM, NFM, ONN, PNN, DeepFIFM, DeepFM, Model
 from fastfm.models.base import PairModel
+from fastfm.models.deep import DeepModel
 from fastfm.models.gated import AttentionScores, GatedModel
 
 
@@ -68,32 +69,70 @@ def lookup_bi_interaction(
     return pairs, linear_term(ids, linear, values, sparse=sparse)
 
 
+def field_aware_products(ids: Tensor, weight: Tensor, values: Tensor, *, sparse: bool) -> Tensor:
+    fields = ids.shape[1]
+    vectors = functional.embedding(ids, weight, sparse=sparse).unflatten(2, (fields, -1))
+    dots = (vectors * vectors.transpose(1, 2)).sum(3)
+    return _upper_triangle(dots * values.unsqueeze(2) * values.unsqueeze(1))
+
+
+def _upper_triangle(square: Tensor) -> Tensor:
+    fields = square.shape[1]
+    i, j = torch.triu_indices(fields, fields, 1, device=square.device)
+    return square.flatten(1).gather(1, (i * fields + j).expand(square.shape[0], -1))
+
+
 def logits(model: Model, ids: Tensor, values: Tensor, *, sparse: bool) -> Tensor:
     """What the model computes, from the same parameters."""
     if isinstance(model, GatedModel):
         tables = model.embedding.weight, model.linear.weight
         e, first = (embedding(ids, table, values, sparse=sparse) for table in tables)
         return _gated_logits(model, e, first.squeeze(2)) + model.bias
-    first = linear_term(ids, model.linear.weight, values, sparse=sparse) + model.bias
+    first = model.bias
+    if model.has_linear_table:
+        first = first + linear_term(ids, model.linear.weight, values, sparse=sparse)
     if not isinstance(model, PairModel):
         return first
+    if isinstance(model, FFM):
+        table = model.embedding.weight
+        return first + field_aware_products(ids, table, values, sparse=sparse).sum(1)
     e = embedding(ids, model.embedding.weight, values, sparse=sparse)
     if isinstance(model, AFM):
         layer = model.attention
         return torch.add(first, model.head(pair_attention(e, layer.w, layer.b, layer.h)).squeeze(1))
+    if isinstance(model, ONN):
+        products = field_aware_products(ids, model.field_aware.weight, values, sparse=sparse)
+        return first + _mlp_score(model, torch.cat([e.flatten(1), products], 1))
+    if isinstance(model, DeepModel):
+        return first + _deep_terms(model, e)
     pairs = bi_interaction(e)
     if isinstance(model, NFM) and model.head is not None:
         pairs = model.head(model.mlp(pairs))
-    if isinstance(model, DeepFM):
-        first = first + model.head(model.mlp(e.flatten(1))).squeeze(1)
     return first + pairs.sum(1)
+
+
+def _mlp_score(model: DeepModel | DeepFIFM, x: Tensor) -> Tensor:
+    return torch.squeeze(model.head(model.mlp(x)), 1)
+
+
+def _deep_terms(model: DeepModel, e: Tensor) -> Tensor:
+    x = e.flatten(1)
+    if isinstance(model, PNN):
+        x = torch.cat([x, _upper_triangle(e @ e.mT)], 1)
+    result = _mlp_score(model, x)
+    if isinstance(model, DCN):
+        crossed = x
+        for w, b in zip(model.cross.w, model.cross.b, strict=True):
+            crossed = x * (crossed @ w).unsqueeze(1) + b + crossed
+        result = result + model.cross_head(crossed).squeeze(1)
+    return result + bi_interaction(e).sum(1) if isinstance(model, DeepFM) else result
 
 
 def _gated_logits(model: GatedModel, e: Tensor, first: Tensor) -> Tensor:
     gate = _gate(model, e)
     result = gated_fm(e, gate, first)
     if isinstance(model, DeepFIFM):
-        result = result + model.head(model.mlp((e * gate.unsqueeze(2)).flatten(1))).squeeze(1)
+        result = result + _mlp_score(model, (e * gate.unsqueeze(2)).flatten(1))
     return result
 
 

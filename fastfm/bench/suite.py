@@ -7,7 +7,16 @@ from typing import TextIO
 import torch
 
 from fastfm.bench import report, timing
-from fastfm.bench.cases import ADAGRAD, DENSE, FORWARD, OPTIMIZER, PASSES, Case
+from fastfm.bench.cases import (
+    ADAGRAD,
+    DENSE,
+    FIELD_AWARE,
+    FORWARD,
+    MAX_FIELD_AWARE,
+    OPTIMIZER,
+    PASSES,
+    Case,
+)
 from fastfm.bench.measure import measure
 from fastfm.bench.workloads import WORKLOADS
 from fastfm.environment import describe_hardware
@@ -36,19 +45,24 @@ def select_cases(
     ]
     cases = [case for case in cases if _can_run(case)]
     if not cases:
-        raise ValueError(f"{OPTIMIZER} has only sparse passes, which need float32 or float64")
+        raise ValueError(
+            f"nothing to time: {OPTIMIZER} has only sparse passes, which need float32 or float64, "
+            f"and a field-aware table may hold {MAX_FIELD_AWARE:,} numbers"
+        )
     return cases
 
 
 def _default_subjects(batch: int, quick: bool) -> list[str]:
-    """Stock attention would take gigabytes on a large batch, and its models minutes on any."""
-    left_out = FIELD_MODELS if quick else []
+    """Stock attention and field-aware ops take gigabytes, and the field models minutes."""
+    left_out = [*FIELD_MODELS, *FIELD_AWARE] if quick else []
     if batch > MAX_ATTENTION_BATCH:
-        left_out = [*FIELD_MODELS, "field_attention", "pair_attention"]
+        left_out = [*FIELD_MODELS, *FIELD_AWARE, "field_attention", "pair_attention"]
     return [subject for subject in PASSES if subject not in left_out]
 
 
 def _can_run(case: Case) -> bool:
+    if case.subject in FIELD_AWARE and case.table_size > MAX_FIELD_AWARE:
+        return False
     if case.sparse:
         return case.dtype in ("float32", "float64")
     return case.mode != DENSE or case.fits_dense_gradients

@@ -1,7 +1,9 @@
 """nn.Modules over the fused ops."""
 
 from fastfm.layers.attention import FieldAttention, PairAttention
+from fastfm.layers.cross import CrossNetwork
 from fastfm.layers.embedding import EmbeddingBag, FieldEmbedding
+from fastfm.layers.field_aware import FieldAwareEmbedding
 from fastfm.layers.gate import SEFM, SqueezeExcitation
 from fastfm.layers.interaction import BiInteraction
 from fastfm.layers.mlp import MLP
@@ -10,8 +12,10 @@ __all__ = [
     "MLP",
     "SEFM",
     "BiInteraction",
+    "CrossNetwork",
     "EmbeddingBag",
     "FieldAttention",
+    "FieldAwareEmbedding",
     "FieldEmbedding",
     "PairAttention",
     "SqueezeExcitation",

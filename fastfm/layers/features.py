@@ -39,6 +39,14 @@ class FieldLayout:
         # A model that was once on a GPU must load where there is none.
         return {**vars(self), "_starts": {}}
 
+    def known_fields(self, user: str) -> int:
+        if self.num_fields is None:
+            raise ValueError(
+                f"{user} has weights for each field, so it needs num_fields, "
+                "or features as a list of field sizes"
+            )
+        return self.num_fields
+
     def field_starts(self, weight: Tensor) -> Tensor | None:
         """[F + 1] on the table's device, or None if ids are global."""
         if isinstance(self.features, int):

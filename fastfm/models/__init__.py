@@ -2,12 +2,17 @@
 
 from fastfm.models.afm import AFM
 from fastfm.models.base import Model
+from fastfm.models.dcn import DCN
 from fastfm.models.deepfm import DeepFM
+from fastfm.models.ffm import FFM
 from fastfm.models.fifm import FIFM, DeepFIFM
 from fastfm.models.fm import FM
 from fastfm.models.ifm import DIFM, IFM
 from fastfm.models.lr import LR
 from fastfm.models.nfm import NFM
+from fastfm.models.onn import ONN
+from fastfm.models.pnn import PNN
+from fastfm.models.widedeep import WideDeep
 
 MODELS: dict[str, type[Model]] = {
     "lr": LR,
@@ -19,12 +24,19 @@ MODELS: dict[str, type[Model]] = {
     "deepfifm": DeepFIFM,
     "ifm": IFM,
     "difm": DIFM,
+    "widedeep": WideDeep,
+    "dcn": DCN,
+    "ffm": FFM,
+    "pnn": PNN,
+    "onn": ONN,
 }
 FIELD_MODELS = [name for name, model in MODELS.items() if model.uses_fields]
 
 __all__ = [
     "AFM",
+    "DCN",
     "DIFM",
+    "FFM",
     "FIELD_MODELS",
     "FIFM",
     "FM",
@@ -32,7 +44,10 @@ __all__ = [
     "LR",
     "MODELS",
     "NFM",
+    "ONN",
+    "PNN",
     "DeepFIFM",
     "DeepFM",
     "Model",
+    "WideDeep",
 ]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fastfm import ops
 from fastfm.layers import FieldEmbedding
-from fastfm.layers.features import Features
+from fastfm.layers.features import Features, FieldLayout
 from fastfm.ops.checks import FLOATS, check_tensor, whole, wrong_shape
 
 
@@ -27,6 +27,7 @@ class Model(nn.Module, ABC):
 
     # Whether it works on one vector for each field, and so must know the field of a ragged id.
     uses_fields = False
+    has_linear_table = True
     dense_dim = 0  # the width of `dense` in the MLP's input
 
     def __init__(
@@ -38,9 +39,10 @@ class Model(nn.Module, ABC):
         sparse: bool,
     ) -> None:
         super().__init__()
-        self.linear = FieldEmbedding(
-            features, 1, num_fields=num_fields, pooling=pooling, sparse=sparse, init_std=0.0
-        )
+        if self.has_linear_table:
+            self.linear = FieldEmbedding(
+                features, 1, num_fields=num_fields, pooling=pooling, sparse=sparse, init_std=0.0
+            )
         self.bias = nn.Parameter(torch.zeros(1))
         width = self.linear_dense_dim = whole("linear_dense_dim", linear_dense_dim, least=0)
         self.dense_weight = nn.Parameter(torch.zeros(width)) if width else None
@@ -100,6 +102,7 @@ class PairModel(Model):
     """A model with an embedding table beside its linear one."""
 
     embedding_std = 0.01
+    embedding_type = FieldEmbedding
 
     def __init__(
         self,
@@ -111,15 +114,21 @@ class PairModel(Model):
         pooling: str = "mean",
         sparse: bool = False,
     ) -> None:
+        features = FieldLayout(features, num_fields).features  # An iterator can be read only once.
         super().__init__(features, linear_dense_dim, num_fields, pooling, sparse)
-        self.embedding = FieldEmbedding(
-            self.linear.layout.features,
+        self.dim = whole("dim", dim)
+        self.embedding = self.embedding_type(
+            features,
             dim,
             num_fields=num_fields,
             pooling=pooling,
             sparse=sparse,
             init_std=self.embedding_std,
         )
+        self.add_tables()
+
+    def add_tables(self) -> None:
+        """For a model that has more than these two."""
 
     def interact(
         self, ids: Tensor, values: Tensor | None, offsets: Tensor | None
@@ -159,13 +168,7 @@ class FieldModel(PairModel):
             pooling=pooling,
             sparse=sparse,
         )
-        fields = self.embedding.layout.num_fields
-        if fields is None:
-            raise ValueError(
-                f"{type(self).__name__} has weights for each field, so it needs num_fields, "
-                "or features as a list of field sizes"
-            )
-        self.num_fields = fields
+        self.num_fields = self.embedding.layout.known_fields(type(self).__name__)
 
 
 def checked_dense(dense: Tensor | None, like: Tensor, option: str, width: int) -> Tensor:

@@ -1,5 +1,6 @@
-"""What DeepFM, IFM and DIFM share: an MLP over all of a sample's embeddings."""
+"""What DeepFM and its relatives share: an MLP over all of a sample's embeddings."""
 
+import math
 from collections.abc import Iterable
 
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ class DeepModel(FieldModel):
     """`dense` [B, dense_dim] joins the MLP's input."""
 
     scores_each_field = False  # rather than the whole sample
+    mlp_takes_pairs = False  # one more input for each pair of fields
 
     def __init__(
         self,
@@ -32,6 +34,7 @@ class DeepModel(FieldModel):
     ) -> None:
         super().__init__(features, dim, linear_dense_dim, num_fields, pooling, sparse)
         width = self.num_fields * dim + self.take_dense(dense_dim)
+        width += math.comb(self.num_fields, 2) if self.mlp_takes_pairs else 0
         self.mlp = MLP(width, hidden, dropout=dropout, batch_norm=batch_norm, activation=activation)
         outputs = self.num_fields if self.scores_each_field else 1
         self.head = nn.Linear(self.mlp.out_features, outputs, bias=False)

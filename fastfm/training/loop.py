@@ -54,10 +54,11 @@ class Trainer:
         self.progress = Progress()
         self.best_weights: dict[str, Tensor] = {}
         self._step: TrainStep | None = None
-        linear, tables = model.linear.weight, set(model.tables())
+        linear = model.linear.weight if model.has_linear_table else None
+        tables = set(model.tables())
         others = [parameter for parameter in model.parameters() if parameter not in tables]
         groups = [
-            [linear],
+            [] if linear is None else [linear],
             [table for table in model.tables() if table is not linear],
             [parameter for parameter in others if parameter.ndim > 1],
             [parameter for parameter in others if parameter.ndim <= 1],

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from fastfm.data.samples import Samples
-from fastfm.layers import FieldAttention, PairAttention
+from fastfm.layers import FieldAttention, FieldAwareEmbedding, PairAttention
+from fastfm.models import PNN
 from fastfm.models.base import Model, PairModel
 from fastfm.training import loader
 from fastfm.training.metrics import Metrics
@@ -12,17 +13,17 @@ from fastfm.training.tasks import Task, mean_loss
 
 BATCH_SIZE = 16384
 # Past the limits of its Triton kernels, attention holds up to `dim` numbers for each pair of fields
-# in a batch. The CPU obeys this too, so that both train alike.
+# in a batch, as does a field-aware table on bags. The CPU obeys this too, so that both train alike.
 MAX_PAIR_NUMBERS = 1 << 29
 DIVERGED = "training diverged: the loss is no longer finite; try a smaller learning rate or L2"
 
 
 def fitting(model: Model, batch_size: int) -> int:
-    """The batch size, or a smaller one if the model attends to very many or very wide fields."""
-    attends = any(isinstance(m, FieldAttention | PairAttention) for m in model.modules())
-    if not (attends and isinstance(model, PairModel)):
+    """The batch size, or a smaller one if the model pairs very many or very wide fields."""
+    pairing = FieldAttention | PairAttention | FieldAwareEmbedding | PNN
+    if not (isinstance(model, PairModel) and any(isinstance(m, pairing) for m in model.modules())):
         return batch_size
-    fields, dim = model.embedding.layout.num_fields or 1, max(16, model.embedding.embedding_dim)
+    fields, dim = model.embedding.layout.num_fields or 1, max(16, model.dim)
     return max(1, min(batch_size, MAX_PAIR_NUMBERS // (fields**2 * dim)))
 
 

@@ -27,9 +27,8 @@ def test_every_kernel_compiles(architecture):
     assert {k["name"] for k in report["kernels"]} == set(re.findall(r"def (\w+_kernel)\(", sources))
     for kernel in report["kernels"]:
         assert kernel["has_binary"]
-        assert kernel["asserts"] == (
-            kernel["name"] in ("lookup_forward_kernel", "claim_rows_kernel")
-        )
+        checking = "lookup_forward_kernel", "field_aware_forward_kernel", "claim_rows_kernel"
+        assert kernel["asserts"] == (kernel["name"] in checking)
         # Products of matrices, and Adam's exp and log, may fuse; pair sums must not.
         may_fuse = kernel["multiplies_matrices"] or kernel["name"] == "update_kernel"
         assert may_fuse or not kernel["fuses_multiply_add"]

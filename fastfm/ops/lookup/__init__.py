@@ -1,4 +1,4 @@
-"""Lookups in an embedding table. All three are one kernel, with its pooling stage switched.
+"""Lookups in an embedding table. They differ only in how they pool a bag's rows.
 
 With e_i = values_i * weight[ids_i], they share these arguments:
 
@@ -17,7 +17,7 @@ from torch import Tensor
 from fastfm import reference
 from fastfm.ops.backend import choose_backend
 from fastfm.ops.lookup.function import fused_lookup
-from fastfm.ops.lookup.inputs import check_lookup
+from fastfm.ops.lookup.inputs import check_field_vectors, check_lookup
 
 
 def embedding(
@@ -113,3 +113,58 @@ def lookup_bi_interaction(
         ids, weight, values, offsets, linear, field_starts, padding_row, "pairs", backend, sparse
     )
     return pairs, first
+
+
+def field_aware_products(
+    ids: Tensor,
+    weight: Tensor,
+    values: Tensor | None = None,
+    *,
+    padding_idx: int | None = None,
+    field_starts: Tensor | None = None,
+    sparse: bool = False,
+) -> Tensor:
+    """[B, F] -> [B, F (F - 1) / 2]: values_i values_j <W[ids_i, j], W[ids_j, i]> for each i < j.
+
+    `weight` [V, F * K] is read as W [V, F, K]. Pairs are in the order of `torch.triu_indices`.
+    """
+    padding_row = check_lookup(ids, weight, values, None, None, field_starts, padding_idx, sparse)
+    check_field_vectors(ids, weight)
+    backend = choose_backend(weight)
+    if backend == "reference":
+        return reference.field_aware_products(
+            ids, weight, values, padding_idx=padding_idx, field_starts=field_starts, sparse=sparse
+        )
+    inputs = ids, weight, values, None, None, field_starts, padding_row
+    return fused_lookup(*inputs, "field_products", backend, sparse)[0]
+
+
+def field_aware_fm(
+    ids: Tensor,
+    weight: Tensor,
+    values: Tensor | None = None,
+    *,
+    linear: Tensor | None = None,
+    padding_idx: int | None = None,
+    field_starts: Tensor | None = None,
+    sparse: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """[B, F] -> (pairs [B], first [B]): the sum of `field_aware_products`, which it never builds.
+
+    `first` is as in `lookup_bi_interaction`.
+    """
+    padding_row = check_lookup(ids, weight, values, None, linear, field_starts, padding_idx, sparse)
+    check_field_vectors(ids, weight)
+    backend = choose_backend(weight)
+    if backend == "reference":
+        return reference.field_aware_fm(
+            ids,
+            weight,
+            values,
+            linear=linear,
+            padding_idx=padding_idx,
+            field_starts=field_starts,
+            sparse=sparse,
+        )
+    inputs = ids, weight, values, None, linear, field_starts, padding_row
+    return fused_lookup(*inputs, "field_sum", backend, sparse)[:2]

@@ -24,17 +24,25 @@ _INPUTS = (
 _kernels = kernel_loader("fastfm.ops.lookup")
 
 
+def _pooled_shape(
+    ids: Tensor, weight: Tensor, offsets: Tensor | None, pooling: str
+) -> tuple[int, ...]:
+    if pooling == "none":
+        return *ids.shape, weight.shape[1]
+    if pooling == "field_products":
+        return ids.shape[0], ids.shape[1] * (ids.shape[1] - 1) // 2
+    bags = ids.shape[0] if offsets is None else offsets.shape[0] - 1
+    return (bags,) if pooling == "field_sum" else (bags, weight.shape[1])
+
+
 def _empty_outputs(*arguments: Any) -> Outputs:
     ids, weight, _, offsets, linear, _, _, pooling, _, _, tracked = arguments
-    dim = weight.shape[1]
-    if pooling == "none":
-        return weight.new_empty(*ids.shape, dim), None, None
-    bags = ids.shape[0] if offsets is None else offsets.shape[0] - 1
-    saved = None
-    if tracked and pooling != "sum":
-        shape = (bags, 2, dim) if pooling == "pairs" else (bags,)
-        saved = weight.new_empty(*shape, dtype=sum_dtype(weight.dtype))
-    return weight.new_empty(bags, dim), None if linear is None else weight.new_empty(bags), saved
+    shape = _pooled_shape(ids, weight, offsets, pooling)
+    bags, saved = shape[0], None
+    if tracked and pooling in ("pairs", "mean"):
+        kept = (bags, 2, shape[1]) if pooling == "pairs" else (bags,)
+        saved = weight.new_empty(*kept, dtype=sum_dtype(weight.dtype))
+    return weight.new_empty(*shape), None if linear is None else weight.new_empty(bags), saved
 
 
 def _forward(*arguments: Any) -> Outputs:
@@ -119,7 +127,9 @@ def _gradients(
     if grad_out is None:
         if grad_first is None:
             return (None,) * len(needs)
-        grad_out = grad_first.new_zeros(grad_first.shape[0], tensors[1].shape[1])
+        grad_out = grad_first.new_zeros(
+            _pooled_shape(tensors[0], tensors[1], tensors[3], ctx.options[1])
+        )
 
     arguments = *tensors, *ctx.options, saved, grad_out, grad_first, wanted
     if ctx.sparse:

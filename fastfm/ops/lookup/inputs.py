@@ -8,6 +8,7 @@ from torch import Tensor
 from fastfm.ops.checks import FLOATS, INTEGERS, check_tensor, wrong_shape
 
 NO_PADDING = -1
+FIELD_AWARE = "field_products", "field_sum"
 
 
 class LookupInputs(NamedTuple):
@@ -20,7 +21,7 @@ class LookupInputs(NamedTuple):
     linear: Tensor | None
     field_starts: Tensor | None
     padding_row: int
-    pooling: str  # "none", "sum", "mean" or "pairs"
+    pooling: str  # "none", "sum", "mean", "pairs" or one of FIELD_AWARE
 
 
 class Wanted(NamedTuple):
@@ -95,3 +96,12 @@ def check_lookup(
     if not -table[0] <= padding_idx < table[0]:
         raise ValueError(f"padding_idx is {padding_idx}, but the table has {table[0]} rows")
     return int(padding_idx if padding_idx >= 0 else padding_idx + table[0])
+
+
+def check_field_vectors(ids: Tensor, weight: Tensor) -> None:
+    """After check_lookup, for the field-aware ops."""
+    fields = ids.shape[1]
+    if fields == 0:
+        raise wrong_shape("ids", ids, "[B, F] with F >= 1")
+    if weight.shape[1] % fields:
+        raise wrong_shape("weight", weight, f"[V, F * K], for the F = {fields} fields of ids")
