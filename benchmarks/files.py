@@ -1,6 +1,6 @@
 """Times the way from a file to predictions, on Criteo-shaped rows, beside xLearn if it is there.
 
-PYTHONPATH=PEERS python benchmarks/files.py [--rows 400000] [--only speed,growth,predict]
+PYTHONPATH=PEERS python benchmarks/files.py [--rows 400000] [--only speed,ffm,growth,predict]
 
 It needs Linux, and room for about 40 times the file in the temporary folder.
 """
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
@@ -20,15 +21,16 @@ from tempfile import TemporaryDirectory
 import pyarrow as pa
 import torch
 from peer_steps import xlearn
+from peer_steps.common import FIELD_AWARE_DIM
 from pyarrow import csv, parquet
 
 from fastfm.bench.workloads import WORKLOADS
 from fastfm.data.files import open_file
 from fastfm.data.splits import TRAINING
 from fastfm.environment import describe_hardware
-from fastfm.training.dataset import Plan
+from fastfm.training.dataset import Dataset, Plan
 from fastfm.training.job import Paths, load_dataset
-from fastfm.training.recipes import RECIPES
+from fastfm.training.recipes import RECIPES, Recipe
 from fastfm.training.start import start
 
 CPU, CRITEO, FM = torch.device("cpu"), WORKLOADS["criteo"], RECIPES["fm"]
@@ -44,8 +46,10 @@ def seconds(call: Callable[[], object]) -> float:
 
 def write_files(folder: Path, rows: int) -> None:
     batch = ids, values, labels = CRITEO.batch(rows, 0)
-    xlearn.write_libsvm(zip(*(x.split(4096) for x in batch), strict=True), folder / "rows.libsvm")
-    xlearn.write_libsvm([CRITEO.batch(1000, 1)], folder / "few.libsvm")
+    for form in "libsvm", "ffm":
+        parts = zip(*(x.split(4096) for x in batch), strict=True)
+        xlearn.write_libsvm(parts, folder / f"rows.{form}", fields=form == "ffm")
+        xlearn.write_libsvm([CRITEO.batch(1000, 1)], folder / f"few.{form}", fields=form == "ffm")
     table = {"label": labels.int().numpy()}
     table |= {f"I{i}": (1 / values[:, i].clamp(1e-6)).long().numpy() for i in range(CRITEO.numeric)}
     table |= {f"C{i}": [f"x{x:07x}" for x in ids[:, i].tolist()] for i in range(CRITEO.numeric, 39)}
@@ -60,44 +64,60 @@ def parse(path: Path) -> None:
             pass
 
 
-def xlearn_seconds(path: Path) -> dict[str, float]:
+def xlearn_seconds(path: Path, recipe: Recipe) -> dict[str, float]:
     """Its reading, as it reports it, and an epoch, as what more epochs add."""
+    if not find_spec("xlearn"):
+        return {}
     log, binary = path.with_name("stdout"), Path(f"{path}.bin")
     binary.unlink(missing_ok=True)  # or it would read that
+    fit = partial(xlearn.fit_file, path, recipe.model, recipe.dim)
     with xlearn.stdout_to(log):
-        xlearn.fit_file(path, CRITEO.dim, 1)
-        short, long = (
-            seconds(lambda n=n: xlearn.fit_file(path, CRITEO.dim, n)) for n in (1, 1 + EPOCHS)
-        )
+        fit(1)
+        short, long = (seconds(partial(fit, n)) for n in (1, 1 + EPOCHS))
     reading = re.search(r"reading problem: ([\d.]+)", log.read_text())[1]
-    return {"xLearn: read libSVM": float(reading), "xLearn: FM epoch": (long - short) / EPOCHS}
+    epoch = (long - short) / EPOCHS
+    return {f"xLearn: read {path.name}": float(reading), f"xLearn: {recipe.model} epoch": epoch}
+
+
+def encode(path: Path, recipe: Recipe = FM) -> Dataset:
+    few = path.with_stem("few").with_suffix(path.suffix.replace("parquet", "csv"))
+    return load_dataset(Paths(path, valid=few), Plan(), recipe)
+
+
+def report(measure: Callable[[], dict[str, float]]) -> None:
+    runs = [measure() for _ in range(REPEATS)]
+    for name in runs[0]:
+        print(f"{name:<45}{median(run[name] for run in runs):7.2f} s", flush=True)
+
+
+def epochs_beside_xlearn(path: Path, recipe: Recipe) -> None:
+    dataset = encode(path, recipe)
+    _, trainer = start(dataset, recipe, None, 0, CPU)
+    epoch = partial(trainer.partial_fit, dataset.parts[TRAINING])
+    epoch()
+
+    def measure() -> dict[str, float]:
+        ours = sum(seconds(epoch) for _ in range(EPOCHS)) / EPOCHS
+        return xlearn_seconds(path, recipe) | {f"{recipe.model} epoch": ours}
+
+    report(measure)
 
 
 def speed(folder: Path) -> None:
-    libsvm = folder / "rows.libsvm"
+    def measure() -> dict[str, float]:
+        found = {}
+        for path in (folder / f"rows.{form}" for form in ("libsvm", "csv", "parquet")):
+            name = f"{path.name} ({path.stat().st_size / 1e6:.0f} MB)"
+            found[f"read {name}"] = seconds(partial(parse, path))
+            found[f"read and encode {name}"] = seconds(partial(encode, path))
+        return found
 
-    def encode(path: Path):
-        few = path.with_name("few.libsvm" if path == libsvm else "few.csv")
-        return load_dataset(Paths(path, valid=few), Plan(), FM, None)
+    report(measure)
+    epochs_beside_xlearn(folder / "rows.libsvm", FM)
 
-    dataset = encode(libsvm)
-    _, trainer = start(dataset, FM, None, 0, CPU)
-    trainer.partial_fit(dataset.parts[TRAINING])
-    runs: dict[str, list[float]] = {}
-    for _ in range(REPEATS):
-        found = xlearn_seconds(libsvm) if find_spec("xlearn") else {}
-        for path in libsvm, folder / "rows.csv", folder / "rows.parquet":
-            found[f"read {path.name}"] = seconds(lambda path=path: parse(path))
-            found[f"read, fit the encoder, encode {path.name}"] = seconds(lambda p=path: encode(p))
-        epochs = [
-            seconds(lambda: trainer.partial_fit(dataset.parts[TRAINING])) for _ in range(EPOCHS)
-        ]
-        for name, value in (found | {"FM epoch": sum(epochs) / EPOCHS}).items():
-            runs.setdefault(name, []).append(value)
-    for path in folder.glob("rows.*"):
-        print(f"{path.name}: {path.stat().st_size / 1e6:.0f} MB")
-    for name, values in runs.items():
-        print(f"{name:<45}{median(values):7.2f} s")
+
+def ffm(folder: Path) -> None:
+    epochs_beside_xlearn(folder / "rows.ffm", RECIPES["ffm"].changed(FIELD_AWARE_DIM, {}))
 
 
 def watch(*command: object) -> tuple[float, float]:
@@ -147,7 +167,7 @@ def predict(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, growth, predict)}
+    parts = {part.__name__: part for part in (speed, ffm, growth, predict)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -54,9 +54,11 @@ def installed_version(module: str) -> str | None:
     return metadata.version(distributions[0]) if distributions else "unknown"
 
 
-def rows(name: str, peer: Peer, task: Task) -> Iterator[dict[str, object]]:
+def rows(name: str, peer: Peer, task: Task, starts: tuple[str, ...]) -> Iterator[dict[str, object]]:
     version = installed_version(peer.module)
     for job, compare in peer.jobs.items():
+        if not job.startswith(starts):
+            continue
         row: dict[str, object] = dict.fromkeys(COLUMNS, "")
         row.update(peer=name, job=job, workload=task.name, batch=task.batch)
         if version is None:
@@ -81,6 +83,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--workload", default="criteo:4096", metavar="NAME:BATCH")
     parser.add_argument("--only", help="peers, by name; default: all")
+    parser.add_argument("--jobs", help="only those that start with one of these; default: all")
     parser.add_argument("--migration", action="store_true", help="time fastfm.patch and convert")
     parser.add_argument("--device", help="default: the GPU if there is one")
     parser.add_argument("--seconds", type=float, default=3.0, help="least time for each row")
@@ -111,7 +114,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(f"{options.workload}, {describe_hardware(device)}\n")
         print(LINE.format_map({column: column for column in COLUMNS}), flush=True)
         for name in names:
-            for row in rows(name, peers[name], task):
+            for row in rows(name, peers[name], task, tuple((options.jobs or "").split(","))):
                 print(LINE.format_map(row), flush=True)
                 if writer is not None:
                     writer.writerow(row)

@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,21 @@ from fastfm.data.files import open_file
 from fastfm.data.kinds import KINDS
 from fastfm.data.text import one_to_a_line
 from fastfm.environment import choose_device, describe_installation
+from fastfm.training import report
 from fastfm.training.coding import Roles, find_label
+from fastfm.training.compare import candidates_of, compare
 from fastfm.training.dataset import Plan
-from fastfm.training.job import Paths, train_and_test
+from fastfm.training.job import Paths, load_dataset, train_and_test
 from fastfm.training.metrics import format_metrics
 from fastfm.training.predictor import Predictor
 from fastfm.training.progress import showing_progress
 from fastfm.training.recipes import LIMITS, RECIPES
+from fastfm.training.standings import Entry, summarise
+from fastfm.training.start import is_out_of_memory
 from fastfm.training.tasks import TASKS
 
 FORMATS = "CSV, TSV, Parquet, libSVM or libFFM"
+SETTINGS = "epochs", "batch_size", "lr", "l2"
 
 
 def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -48,22 +54,39 @@ def _columns(text: str) -> list[str]:
     return [name for name in text.split(",") if name.strip()]
 
 
-def _train(options: argparse.Namespace) -> None:
-    def picked(*names: str) -> dict[str, Any]:
-        return {name: getattr(options, name) for name in names}
+def _models(text: str) -> list[str]:
+    names = _names(text)
+    for name in names:
+        if name not in RECIPES:
+            raise argparse.ArgumentTypeError(f"{name!r} is none of {', '.join(RECIPES)}")
+    return names
 
+
+def _dims(text: str) -> list[int]:
+    return [_number(*LIMITS["dim"])(part) for part in text.split(",")]
+
+
+def _picked(options: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in names}
+
+
+def _plan(options: argparse.Namespace) -> Plan:
+    picked = partial(_picked, options)
     kinds: dict[str, Any] = {kind: tuple(names) for kind, names in picked(*KINDS).items()}
-    choices = Choices(**kinds, **picked("min_count", "hash_size"))
+    return Plan(
+        Roles(**picked("label", "weight", "group")),
+        Choices(**kinds, **picked("min_count", "hash_size")),
+        **picked("time", "task", "positive", "seed", "valid_share", "test_share"),
+    )
+
+
+def _train(options: argparse.Namespace) -> None:
     outcome = train_and_test(
-        Paths(options.file, **picked("valid", "test", "init", "cache", "out", "plot")),
-        Plan(
-            Roles(**picked("label", "weight", "group")),
-            choices,
-            **picked("time", "task", "positive", "seed", "valid_share", "test_share"),
-        ),
+        Paths(options.file, **_picked(options, "valid", "test", "init", "cache", "out", "plot")),
+        _plan(options),
         options.model,
         options.dim,
-        picked("epochs", "batch_size", "lr", "l2"),
+        _picked(options, *SETTINGS),
         choose_device(options.device),
         options.resume,
     )
@@ -74,6 +97,25 @@ def _train(options: argparse.Namespace) -> None:
         if metrics is not None:
             print(f"{part:<6}{format_metrics(metrics)}")
     print(f"{outcome.samples_per_second:,.0f} training samples a second")
+
+
+def _compare(options: argparse.Namespace) -> None:
+    paths = Paths(options.file, **_picked(options, "valid", "test", "cache", "plot", "csv"))
+    paths.check()
+    found = compare(
+        partial(load_dataset, paths, _plan(options)),
+        candidates_of(options.models, options.dims, _picked(options, *SETTINGS)),
+        range(options.seed, options.seed + options.seeds),
+        choose_device(options.device),
+    )
+    entries: list[Entry] = []
+    try:
+        report.record(found, entries, paths.csv, paths.plot)
+    finally:  # An interrupted run still shows the models that it finished.
+        if entries:
+            print(json.dumps(summarise(entries)) if options.json else report.as_text(entries))
+    if failed := [entry.name for entry in entries if entry.failure]:
+        raise ValueError(f"no result for {', '.join(failed)}")
 
 
 def _load(options: argparse.Namespace) -> Predictor:
@@ -116,8 +158,9 @@ def _info(options: argparse.Namespace) -> None:
         print(f"{name:<17}{value}")
 
 
-def _add_training_options(train: argparse.ArgumentParser) -> None:
-    add = train.add_argument_group("files").add_argument
+def _add_training_options(command: argparse.ArgumentParser) -> None:
+    """Those of both train and compare."""
+    add = command.add_argument_group("files").add_argument
     add("file", nargs="?", type=Path, help=f"{FORMATS} (default: a synthetic click log)")
     add("--valid", type=Path, metavar="FILE", help="rows that decide when to stop")
     add("--test", type=Path, metavar="FILE", help="rows to score once, at the end")
@@ -133,13 +176,9 @@ def _add_training_options(train: argparse.ArgumentParser) -> None:
             metavar="X",
             help=meaning,
         )
-    add("--out", type=Path, metavar="MODEL", help="save the model here")
-    add("--init", type=Path, metavar="MODEL", help="train on from this model")
-    add("--resume", action="store_true", help="go on from the checkpoint beside --out")
     add("--cache", type=Path, metavar="FOLDER", help="keep the encoded rows for later runs")
-    add("--plot", type=Path, metavar="FILE", help="draw the learning curve and field importance")
 
-    add = train.add_argument_group("columns").add_argument
+    add = command.add_argument_group("columns").add_argument
     add("--task", choices=TASKS, type=str.lower, help="(default: binary if there are two labels)")
     add("--positive", metavar="LABEL", help="the label whose probability is predicted")
     add("--time", metavar="COLUMN", help="validate and test on the latest rows")
@@ -159,9 +198,7 @@ def _add_training_options(train: argparse.ArgumentParser) -> None:
     hashing = "hash each column's categories into N rows"
     add("--hash", type=_number(*LIMITS["hash_size"]), dest="hash_size", metavar="N", help=hashing)
 
-    add = train.add_argument_group("model").add_argument
-    add("--model", choices=RECIPES, type=str.lower, help="(default: nfm)")
-    add("--dim", type=_number(*LIMITS["dim"]), help="embedding size (default: 16)")
+    add = command.add_argument_group("training").add_argument
     add("--epochs", type=_number(*LIMITS["epochs"]), help="the most passes over the data")
     add(
         "--batch-size", type=_number(*LIMITS["batch_size"]), help="(default: by the number of rows)"
@@ -182,8 +219,32 @@ def _parser() -> argparse.ArgumentParser:
 
     train = commands.add_parser("train", help="train a model and report its metrics")
     train.set_defaults(run=_train)
-    _add_training_options(train)
-    train.add_argument("--device", help=device_help)
+    add = train.add_argument_group("model").add_argument
+    add("--model", choices=RECIPES, type=str.lower, help="(default: nfm)")
+    add("--dim", type=_number(*LIMITS["dim"]), help="embedding size (default: 16)")
+    add("--out", type=Path, metavar="MODEL", help="save the model here")
+    add("--init", type=Path, metavar="MODEL", help="train on from this model")
+    add("--resume", action="store_true", help="go on from the checkpoint beside --out")
+    add("--plot", type=Path, metavar="FILE", help="draw the learning curve and field importance")
+
+    comparison = commands.add_parser("compare", help="train several models on the same split")
+    comparison.set_defaults(run=_compare)
+    add = comparison.add_argument_group("models").add_argument
+    choices = f"of {', '.join(RECIPES)} (default: %(default)s)"
+    add("--models", type=_models, default="lr,fm,nfm,deepfm,fifm", metavar="A,B", help=choices)
+    add("--dims", type=_dims, default="16", metavar="N,N", help="embedding sizes (default: 16)")
+    add(
+        "--seeds",
+        type=_number(int, 1, 1000),
+        default=3,
+        metavar="N",
+        help="runs of each model, from --seed up (default: 3)",
+    )
+    add("--csv", type=Path, metavar="FILE", help="also write the table here")
+    add("--plot", type=Path, metavar="FILE", help="also draw it")
+    for command in train, comparison:
+        _add_training_options(command)
+        command.add_argument("--device", help=device_help)
 
     evaluate = commands.add_parser("evaluate", help="report a saved model's metrics on a file")
     evaluate.set_defaults(run=_evaluate)
@@ -195,12 +256,12 @@ def _parser() -> argparse.ArgumentParser:
         add("file", type=Path, help=FORMATS)
         # A GPU takes seconds to start, and reading the file is most of the work.
         add("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
-    for command in train, evaluate:
+    for command in train, comparison, evaluate:
         add = command.add_argument
         add("--label", metavar="COLUMN", help="(default: label, click, target or the like)")
         add("--weight", metavar="COLUMN", help="how much each row counts")
         add("--group", metavar="COLUMN", help="also report AUC within these groups")
-        add("--json", action="store_true", help="print the result as one JSON object")
+        add("--json", action="store_true", help="print the result as JSON")
 
     bench = commands.add_parser("bench", help="time our ops and models beside stock PyTorch")
     bench.set_defaults(run=_bench)
@@ -229,8 +290,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"fastfm: {error}", file=sys.stderr)
         return 1
     except (MemoryError, RuntimeError) as error:
-        # torch's CPU allocator has no class of its own.
-        if isinstance(error, RuntimeError) and "memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         print("fastfm: out of memory; lower --dim, --hash or --batch-size", file=sys.stderr)
         return 1

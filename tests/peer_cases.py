@@ -41,7 +41,10 @@ def torchfm_model(name, dropout=0.0):
         "nfm": ("nfm", "NeuralFactorizationMachineModel", [(5, 3), (dropout, dropout)]),
         "deepfm": ("dfm", "DeepFactorizationMachineModel", [(5, 3), dropout]),
         "afm": ("afm", "AttentionalFactorizationMachineModel", [3, (0, dropout)]),
-        "wd": ("wd", "WideAndDeepModel", [(5,), dropout]),
+        "widedeep": ("wd", "WideAndDeepModel", [(5,), dropout]),
+        "dcn": ("dcn", "DeepCrossNetworkModel", [2, (5, 3), dropout]),
+        "ffm": ("ffm", "FieldAwareFactorizationMachineModel", []),
+        "pnn": ("pnn", "ProductNeuralNetworkModel", [(5, 3), dropout]),
     }[name]
     return randomised(getattr(peer(f"torchfm.model.{module}"), kind)(SIZES, DIM, *options))
 
@@ -185,9 +188,10 @@ PATCHED = {
             lambda name=name: (torchfm_model(name), (field_ids(),)),
             "lookup",
         )
-        for name in ("fm", "nfm", "deepfm", "wd")
+        for name in ("fm", "nfm", "deepfm", "widedeep")
     },
     "torchfm-AFM": (lambda: (torchfm_model("afm"), (field_ids(),)), "pair_attention"),
+    "torchfm-FFM": (lambda: (torchfm_model("ffm"), (field_ids(),)), ("lookup", "field_aware")),
     "fuxictr-sum": (_layer(FUXICTR, "InnerProductInteraction", 4), "bi_interaction"),
     "fuxictr-bi": (
         _layer(FUXICTR, "InnerProductInteraction", 4, "bi_interaction"),

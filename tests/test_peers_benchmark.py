@@ -7,7 +7,6 @@ import sys
 import pytest
 from peer_cases import peer
 
-import fastfm
 from fastfm.bench import timing
 
 COLUMNS = "peer,version,job,workload,batch,ours_us,peer_us,speedup,note,hardware"
@@ -31,8 +30,7 @@ def run(peers, folder, *options):
 
 def test_a_missing_peer_is_reported(peers, tmp_path, capsys):
     rows = run(peers, tmp_path)
-    names = ["torchfm", "torchfm", "deepctr", "deepctr", "fbgemm", "fbgemm", "xlearn"]
-    assert [row["peer"] for row in rows] == names
+    assert {row["peer"] for row in rows} == {"torchfm", "deepctr", "fbgemm", "xlearn"}
     for row in rows:
         assert (row["workload"], row["batch"], row["note"]) == ("frappe", "4", "not installed")
         assert row["version"] == row["ours_us"] == row["peer_us"] == row["speedup"] == ""
@@ -45,7 +43,7 @@ def test_a_row_holds_the_time_of_one_batch(peers, tmp_path, monkeypatch):
     common = importlib.import_module("peer_steps.common")
 
     def job(task):
-        sides = (common.our_training(task, model) for model in (fastfm.FM, fastfm.NFM))
+        sides = (common.our_training(task, model) for model in ("FM", "NFM"))
         return common.compare(task, *sides, "a note")
 
     def median_seconds(runs, device, budget):
@@ -76,11 +74,18 @@ def test_a_bad_option_is_refused(peers, capsys, option, value, message):
     assert message in capsys.readouterr().err
 
 
-def test_every_migration_runs(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("options", "libraries"),
+    [
+        (["--migration"], {"torchfm", "deepctr", "fuxictr", "torch"}),
+        (["--only", "torchfm,deepctr"], {"torchfm", "deepctr"}),
+    ],
+)
+def test_every_job_runs(tmp_path, monkeypatch, options, libraries):
     for library in "torchfm", "deepctr_torch", "fuxictr":
         peer(library)
     monkeypatch.setattr(timing, "MIN_ROUNDS", 1)
     monkeypatch.setattr(timing, "reset_memory", lambda: None)
-    rows = run(importlib.import_module("peers"), tmp_path, "--migration", "--seconds", "0")
-    assert {row["peer"] for row in rows} == {"torchfm", "deepctr", "fuxictr", "torch"}
+    rows = run(importlib.import_module("peers"), tmp_path, *options, "--seconds", "0")
+    assert {row["peer"] for row in rows} == libraries
     assert all(float(row["speedup"]) > 0 for row in rows)

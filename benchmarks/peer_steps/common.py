@@ -10,12 +10,14 @@ from torch.nn import functional
 
 import fastfm
 from fastfm.bench import timing
-from fastfm.bench.cases import BATCHES
+from fastfm.bench.cases import BATCHES, FIELD_AWARE
 from fastfm.bench.timing import Run
 from fastfm.bench.workloads import WORKLOADS, Workload
+from fastfm.models import MODELS
 
 CPU = torch.device("cpu")
-HIDDEN = (128, 128)
+HIDDEN, DEEP_HIDDEN, ATTENTION_DIM, CROSS_LAYERS = (128, 128), (256, 128), 16, 3  # our defaults
+FIELD_AWARE_DIM = 4  # the default of libFFM, xLearn and DeepCTR-Torch
 LR = 0.01
 INIT_STD = 0.01
 
@@ -35,6 +37,9 @@ class Task:
     def batches(self) -> list[tuple[Tensor, ...]]:
         """Global ids [B, F], values [B, F], labels [B]."""
         return [self.workload.batch(self.batch, seed, self.device) for seed in range(BATCHES)]
+
+    def dim_of(self, model: str) -> int:
+        return FIELD_AWARE_DIM if model.lower() in FIELD_AWARE else self.workload.dim
 
     def local(self, ids: Tensor) -> Tensor:
         """Ids [B, F] that count from 0 in each field."""
@@ -63,9 +68,10 @@ def each_batch(step: Callable[..., object], batches: Iterable[Sequence[Tensor]])
     return run
 
 
-def our_training(task: Task, model_class: type[nn.Module]) -> Run:
-    options = {"hidden": HIDDEN} if model_class is fastfm.NFM else {}
-    model = model_class(task.workload.rows, task.workload.dim, sparse=True, **options)
+def our_training(task: Task, name: str) -> Run:
+    workload = task.workload
+    fields = len(workload.field_sizes)
+    model = MODELS[name.lower()](workload.rows, task.dim_of(name), num_fields=fields, sparse=True)
     optimizer = fastfm.optim.Adagrad(model.to(task.device).parameters(), lr=LR)
     step = fastfm.TrainStep(model, optimizer, functional.binary_cross_entropy_with_logits)
     return each_batch(lambda ids, values, labels: step(ids, values, target=labels), task.batches)
@@ -94,3 +100,7 @@ def compare(task: Task, ours: Run, peer: Run, note: str) -> Result:
     seconds = timing.median_seconds({"ours": ours, "peer": peer}, task.device, task.seconds)
     ours_us, peer_us = (1e6 * seconds[side] / BATCHES for side in ("ours", "peer"))
     return Result(ours_us, peer_us, note, task.device)
+
+
+def step_title(model: str) -> str:
+    return f"{model} step" + f", K = {FIELD_AWARE_DIM}" * (model.lower() in FIELD_AWARE)

@@ -13,10 +13,17 @@ import fastfm
 from fastfm.bench import timing
 from fastfm.bench.timing import Run
 from peer_steps import deepctr, torchfm
-from peer_steps.common import HIDDEN, Result, Task, compare, each_batch, peer_training
+from peer_steps.common import (
+    ATTENTION_DIM,
+    HIDDEN,
+    Result,
+    Task,
+    compare,
+    each_batch,
+    peer_training,
+)
 from peer_steps.imports import import_peer
 
-ATTENTION_DIM = 16
 Job = Callable[[Task], Result]
 Build = Callable[[Task], nn.Module]
 
@@ -115,12 +122,12 @@ def _converted(task: Task, peer: nn.Module) -> Run:
     return each_batch(lambda x, labels: train(**inputs(x), target=labels), batches)
 
 
-def _torchfm(module: str, name: str, *options: Any) -> Build:
-    return partial(torchfm.model, module=module, name=name, options=options)
+def _torchfm(name: str, *options: Any) -> Build:
+    return lambda task: torchfm.model(task, name, *options)
 
 
 def _deepctr(name: str) -> Build:
-    return partial(deepctr.model, name=name)
+    return partial(deepctr.model, name=name, dnn_hidden_units=HIDDEN)
 
 
 def _layers(module: str, **layers: tuple) -> dict[str, Job]:
@@ -128,10 +135,11 @@ def _layers(module: str, **layers: tuple) -> dict[str, Job]:
 
 
 _MODELS = {
-    "FM": _torchfm("fm", "FactorizationMachineModel"),
-    "NFM": _torchfm("nfm", "NeuralFactorizationMachineModel", HIDDEN, (0, 0)),
-    "DeepFM": _torchfm("dfm", "DeepFactorizationMachineModel", HIDDEN, 0),
-    "AFM": _torchfm("afm", "AttentionalFactorizationMachineModel", ATTENTION_DIM, (0, 0)),
+    "FM": _torchfm("FM"),
+    "NFM": _torchfm("NFM"),
+    "DeepFM": _torchfm("DeepFM", HIDDEN, 0),
+    "AFM": _torchfm("AFM"),
+    "FFM, K = 4,": _torchfm("FFM"),
 }
 TORCHFM = {
     **_layers(

@@ -1,33 +1,52 @@
-"""torchfm's FM and NFM. Neither has an option for sparse gradients."""
+"""torchfm's models, built like ours. None has an option for sparse gradients."""
 
+from functools import partial
 from importlib import import_module
 
 import torch
 from torch import nn
 
-import fastfm
-from peer_steps.common import HIDDEN, Result, Task, compare, dense_training, our_training
+from peer_steps.common import (
+    ATTENTION_DIM,
+    CROSS_LAYERS,
+    DEEP_HIDDEN,
+    HIDDEN,
+    Result,
+    Task,
+    compare,
+    dense_training,
+    our_training,
+    step_title,
+)
 
-NOTE = "dense gradients (no sparse option), torch's fused Adagrad, no feature values"
+# By our model's name: the module, the class, and its arguments after the field sizes and K.
+MODELS = {
+    "LR": ("lr", "LogisticRegressionModel"),
+    "FM": ("fm", "FactorizationMachineModel"),
+    "NFM": ("nfm", "NeuralFactorizationMachineModel", HIDDEN, (0, 0)),
+    "DeepFM": ("dfm", "DeepFactorizationMachineModel", DEEP_HIDDEN, 0),
+    "AFM": ("afm", "AttentionalFactorizationMachineModel", ATTENTION_DIM, (0, 0)),
+    "WideDeep": ("wd", "WideAndDeepModel", DEEP_HIDDEN, 0),
+    "DCN": ("dcn", "DeepCrossNetworkModel", CROSS_LAYERS, DEEP_HIDDEN, 0),
+    "FFM": ("ffm", "FieldAwareFactorizationMachineModel"),
+    "PNN": ("pnn", "ProductNeuralNetworkModel", DEEP_HIDDEN, 0),
+}
 
 
-def model(task: Task, module: str, name: str, options: tuple[object, ...] = ()) -> nn.Module:
-    kind = getattr(import_module(f"torchfm.model.{module}"), name)
-    # Batch norm cannot learn from one sample.
-    return kind(task.workload.field_sizes, task.workload.dim, *options).train(task.batch > 1)
-
-
-def fm(task: Task) -> Result:
-    peer = dense_training(task, model(task, "fm", "FactorizationMachineModel"), torch.int64)
-    return compare(task, our_training(task, fastfm.FM), peer, NOTE)
-
-
-def nfm(task: Task) -> Result:
-    theirs = model(task, "nfm", "NeuralFactorizationMachineModel", (HIDDEN, (0, 0)))
-    note = f"{NOTE}, batch norm that cannot be turned off"
-    return compare(
-        task, our_training(task, fastfm.NFM), dense_training(task, theirs, torch.int64), note
+def model(task: Task, name: str, *other_options: object) -> nn.Module:
+    module, kind, *options = MODELS[name]
+    sizes = [task.workload.field_sizes] + [task.dim_of(name)] * (name != "LR")
+    built = getattr(import_module(f"torchfm.model.{module}"), kind)(
+        *sizes, *(other_options or options)
     )
+    return built.train(task.batch > 1)  # Batch norm cannot learn from one sample.
 
 
-JOBS = {"FM step": fm, "NFM step": nfm}
+def step(name: str, task: Task) -> Result:
+    theirs = model(task, name)
+    has_norm = any(isinstance(module, nn.BatchNorm1d) for module in theirs.modules())
+    peer = dense_training(task, theirs, torch.int64)
+    return compare(task, our_training(task, name), peer, "it always has batch norm" * has_norm)
+
+
+JOBS = {step_title(name): partial(step, name) for name in MODELS}

@@ -1,4 +1,4 @@
-"""xLearn's FM. It runs on the CPU, and offers whole fits from a file, not steps."""
+"""xLearn's FM and FFM. It runs on the CPU, and offers whole fits from a file, not steps."""
 
 import ctypes
 import os
@@ -12,10 +12,9 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-import fastfm
 from fastfm.bench import timing
 from fastfm.bench.cases import BATCHES
-from peer_steps.common import CPU, LR, Result, Task, our_training
+from peer_steps.common import CPU, LR, Result, Task, our_training, step_title
 
 # Enough training that the noise in its start-up, which is subtracted, does not show.
 TIMED_SAMPLES = 1 << 20
@@ -23,11 +22,16 @@ MIN_EPOCHS, MAX_EPOCHS = 4, 2000
 NOTE = "on the CPU, lock-free Adagrad after each sample, parsing and start-up subtracted"
 
 
-def write_libsvm(batches: Iterable[Sequence[torch.Tensor]], path: Path) -> None:
+def write_libsvm(
+    batches: Iterable[Sequence[torch.Tensor]], path: Path, fields: bool = False
+) -> None:
+    """With fields, it is libFFM."""
     with path.open("w") as file:
         for batch in batches:
             for ids, values, label in zip(*(part.tolist() for part in batch), strict=True):
                 entries = (f"{row}:{value:g}" for row, value in zip(ids, values, strict=True))
+                if fields:
+                    entries = (f"{field}:{entry}" for field, entry in enumerate(entries))
                 file.write(f"{label:g} {' '.join(entries)}\n")
 
 
@@ -46,11 +50,11 @@ def stdout_to(path: Path) -> Iterator[None]:
         os.close(saved)
 
 
-def fit_file(data: Path, dim: int, epochs: int) -> None:
+def fit_file(data: Path, name: str, dim: int, epochs: int) -> None:
     import xlearn
 
     os.environ.setdefault("USER", "fastfm")  # or it aborts, naming its log
-    model = xlearn.create_fm()
+    model = getattr(xlearn, f"create_{name.lower()}")()
     model.setTrain(str(data))
     model.setQuiet()  # no evaluation
     model.disableEarlyStop()
@@ -69,15 +73,15 @@ def fit_file(data: Path, dim: int, epochs: int) -> None:
     model.fit(options, "none")  # "none" saves no model
 
 
-def fm(task: Task) -> Result:
+def step(name: str, task: Task) -> Result:
     task = replace(task, device=CPU)
     epochs = min(max(TIMED_SAMPLES // (BATCHES * task.batch), MIN_EPOCHS), MAX_EPOCHS)
     with TemporaryDirectory() as folder:
         data = Path(folder, "train.txt")
-        write_libsvm(task.batches, data)
-        fit = partial(fit_file, data, task.workload.dim)
+        write_libsvm(task.batches, data, fields=name == "FFM")
+        fit = partial(fit_file, data, name, task.dim_of(name))
         runs = {
-            "ours": our_training(task, fastfm.FM),
+            "ours": our_training(task, name),
             "short": partial(fit, 1),
             "long": partial(fit, 1 + epochs),
         }
@@ -89,4 +93,4 @@ def fm(task: Task) -> Result:
     return Result(1e6 * seconds["ours"] / BATCHES, 1e6 * epoch / BATCHES, NOTE, CPU)
 
 
-JOBS = {"FM step": fm}
+JOBS = {step_title(name): partial(step, name) for name in ("FM", "FFM")}

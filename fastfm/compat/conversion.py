@@ -15,8 +15,8 @@ KNOWN_AUTHORS = ("torch.nn.", "torchfm.", "deepctr_torch.")
 def convert(model: nn.Module, sparse: bool = False) -> Model:
     """A copy of a torchfm or DeepCTR-Torch model, whose logits give the same predictions.
 
-    It takes FM, NFM, DeepFM, AFM, IFM and DIFM, patched or not, and leaves them as they are. What
-    it cannot convert, it refuses with a ValueError that names the cause.
+    It takes the models that docs/migration.md lists, patched or not, and leaves them as they are.
+    What it cannot convert, it refuses with a ValueError that names the cause.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
@@ -24,7 +24,8 @@ def convert(model: nn.Module, sparse: bool = False) -> Model:
     if converter is None:
         raise CannotConvert(
             f"the forward of {author(model)}",
-            "only FM, NFM, DeepFM, AFM, IFM and DIFM of torchfm and DeepCTR-Torch convert",
+            "only FM, NFM, DeepFM, AFM, Wide&Deep, DCN, FFM and PNN of torchfm convert, and "
+            "NFM, DeepFM, AFM, IFM and DIFM of DeepCTR-Torch",
         )
     for name, module in model.named_modules():
         _check_unchanged(name or "the model", module)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from fastfm import ops
+from fastfm import ops, reference
 from fastfm.compat.rules import (
     Rule,
     are_fields,
@@ -48,16 +48,20 @@ def _has_plain_table(layer: Any, table: nn.Embedding) -> bool:
     )
 
 
+def _field_starts(layer: Any, table: nn.Embedding) -> Tensor | None:
+    weight = table.weight
+    if is_compiling():
+        starts = torch.as_tensor(layer.offsets, device=weight.device)
+        return functional.pad(starts, (0, 1), value=weight.shape[0])
+    layout = layout_of(layer, table)
+    return None if layout is None else layout.field_starts(weight)
+
+
 def _look_up(op: Any, layer: Any, table: nn.Embedding, x: Tensor, **options: Any) -> Any:
     """None if the peer's code must take these ids."""
     if not are_ids(x) or x.shape[1] != len(layer.offsets):
         return None
-    weight = table.weight
-    if is_compiling():
-        starts = torch.as_tensor(layer.offsets, device=weight.device)
-        options["field_starts"] = functional.pad(starts, (0, 1), value=weight.shape[0])
-    elif layout := layout_of(layer, table):
-        options["field_starts"] = layout.field_starts(weight)
+    weight, options["field_starts"] = table.weight, _field_starts(layer, table)
     # torchfm copies the ids, so its users may refill their buffer before the backward.
     return op(x.clone() if torch.is_grad_enabled() else x, weight, sparse=table.sparse, **options)
 
@@ -161,12 +165,42 @@ def _deepfm_model(model: Any, x: Tensor) -> Tensor | None:
     return torch.sigmoid((terms[1] + terms[0] + deep).squeeze(1))
 
 
+def _has_plain_field_tables(layer: Any) -> bool:
+    return (
+        author(layer) == f"{LAYERS}.FieldAwareFactorizationMachine"
+        and runs_only_forward(layer)
+        and 1 < layer.num_fields == len(layer.embeddings) == len(layer.offsets)
+        and all(_has_plain_table(layer, table) for table in layer.embeddings)
+        and len({(t.weight.shape, t.weight.dtype) for t in layer.embeddings}) == 1
+    )
+
+
+def _ffm_model(model: Any, x: Tensor) -> Tensor | None:
+    """torchfm keeps a table for each field, so the batch's rows are first laid side by side."""
+    layer = model.ffm
+    if not are_ids(x) or x.shape[1] != layer.num_fields:
+        return None
+    first = layer.embeddings[0]
+    rows = reference.table_rows(x, first.weight, None, _field_starts(layer, first))
+    if (
+        x.is_cpu and not is_compiling()
+    ):  # Elsewhere, to count distinct rows would wait or recompile.
+        rows, places = rows.unique(return_inverse=True)
+    else:
+        rows, places = rows.flatten(), torch.arange(x.numel(), device=x.device).view(x.shape)
+    pairs, _ = ops.field_aware_fm(places, torch.cat([table(rows) for table in layer.embeddings], 1))
+    return torch.sigmoid((model.linear(x) + pairs.unsqueeze(1)).squeeze(1))
+
+
 RULES = {
     f"{LAYERS}.FeaturesEmbedding": Rule(_embedding, lambda m: _has_plain_table(m, m.embedding)),
     f"{LAYERS}.FeaturesLinear": Rule(_linear, lambda m: _has_plain_table(m, m.fc)),
     f"{LAYERS}.FactorizationMachine": Rule(_fm),
     f"{LAYERS}.AttentionalFactorizationMachine": Rule(_afm, _can_attend),
     f"{MODELS}.fm.FactorizationMachineModel": Rule(_fm_model, lambda m: _can_fuse(m, m.fm)),
+    f"{MODELS}.ffm.FieldAwareFactorizationMachineModel": Rule(
+        _ffm_model, lambda m: _has_plain_field_tables(m.ffm)
+    ),
     f"{MODELS}.nfm.NeuralFactorizationMachineModel": Rule(
         _nfm_model, lambda m: is_plain(m.fm, nn.Sequential) and _can_fuse(m, m.fm[0])
     ),

@@ -1,6 +1,7 @@
 """Converts torchfm's models. They take the same ids as ours."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -15,23 +16,28 @@ from fastfm.compat.copying import (
     expect,
 )
 from fastfm.compat.torchfm import LAYERS, MODELS, layout_of
-from fastfm.models import AFM, FM, NFM, DeepFM, Model
+from fastfm.models import AFM, DCN, FFM, FM, NFM, PNN, DeepFM, Model, WideDeep
 
 
 def _with_tables(kind: type[Model], peer: Any, sparse: bool, **options: Any) -> Any:
-    table = expect(expect(peer.embedding, f"{LAYERS}.FeaturesEmbedding").embedding, nn.Embedding)
-    linear = expect(expect(peer.linear, f"{LAYERS}.FeaturesLinear").fc, nn.Embedding)
-    layout = layout_of(peer.embedding, table)
-    if layout is None or layout is not layout_of(peer.linear, linear):
-        raise CannotConvert(
-            "field_dims", "both tables must have the same fields, and none be empty"
-        )
-    model = build(
-        kind, table.weight, layout.features, table.weight.shape[1], sparse=sparse, **options
-    )
-    model.embedding.weight.copy_(table.weight)
-    model.linear.weight.copy_(linear.weight)
-    model.bias.copy_(peer.linear.bias)
+    if kind is FFM:
+        layer = expect(peer.ffm, f"{LAYERS}.FieldAwareFactorizationMachine")
+        tables = [expect(table, nn.Embedding) for table in layer.embeddings]
+    else:
+        layer = expect(peer.embedding, f"{LAYERS}.FeaturesEmbedding")
+        tables = [expect(layer.embedding, nn.Embedding)]
+    weight, layout = tables[0].weight, layout_of(layer, tables[0])
+    if layout is None:
+        raise CannotConvert("field_dims", "no field may be empty")
+    model = build(kind, weight, layout.features, weight.shape[1], sparse=sparse, **options)
+    for ours, theirs in zip(model.embedding.weight.split(model.dim, 1), tables, strict=True):
+        ours.copy_(theirs.weight)
+    if kind not in (DCN, PNN):  # torchfm's have no linear term, so DCN's stays 0.
+        linear = expect(expect(peer.linear, f"{LAYERS}.FeaturesLinear").fc, nn.Embedding)
+        if layout is not layout_of(peer.linear, linear):
+            raise CannotConvert("field_dims", "both tables must have the same fields")
+        model.linear.weight.copy_(linear.weight)
+        model.bias.copy_(peer.linear.bias)
     return model
 
 
@@ -42,6 +48,14 @@ def _copy_head(model: Any, head: nn.Linear) -> None:
 
 def _with_mlp(kind: type[Model], peer: Any, sparse: bool, **options: Any) -> Any:
     *stages, head = expect(peer.mlp, f"{LAYERS}.MultiLayerPerceptron").mlp
+    model = _with_stages(kind, peer, stages, sparse, **options)
+    _copy_head(model, head)
+    return model
+
+
+def _with_stages(
+    kind: type[Model], peer: Any, stages: list[Any], sparse: bool, **options: Any
+) -> Any:
     if len(stages) % 4:
         raise CannotConvert("mlp", "each layer must be linear, batch norm, activation and dropout")
     linears, norms, activations, dropouts = (stages[place::4] for place in range(4))
@@ -52,7 +66,6 @@ def _with_mlp(kind: type[Model], peer: Any, sparse: bool, **options: Any) -> Any
     options |= {"hidden": hidden, "dropout": max(rates, default=0), "batch_norm": True}
     model = _with_tables(kind, peer, sparse, **options)
     copy_mlp(model.mlp, linears, norms, activations)
-    _copy_head(model, head)
     return model
 
 
@@ -88,9 +101,33 @@ def _afm(peer: Any, sparse: bool) -> Any:
     return model
 
 
+def _pnn(peer: Any, sparse: bool) -> Any:
+    expect(peer.pn, f"{LAYERS}.InnerProductNetwork")
+    return _with_mlp(PNN, peer, sparse)
+
+
+def _dcn(peer: Any, sparse: bool) -> Any:
+    cross, head = expect(peer.cn, f"{LAYERS}.CrossNetwork"), expect(peer.linear, nn.Linear)
+    stages = [*expect(peer.mlp, f"{LAYERS}.MultiLayerPerceptron").mlp]
+    model = _with_stages(DCN, peer, stages, sparse, cross_layers=cross.num_layers)
+    for depth in range(cross.num_layers):
+        if expect(cross.w[depth], nn.Linear).bias is not None:
+            raise CannotConvert("cn", "a cross layer's dot product has no bias")
+        model.cross.w[depth], model.cross.b[depth] = cross.w[depth].weight[0], cross.b[depth]
+    width = model.cross_head.in_features
+    model.cross_head.weight.copy_(head.weight[:, :width])
+    model.head.weight.copy_(head.weight[:, width:])
+    model.bias.copy_(bias_of(head))
+    return model
+
+
 CONVERTERS: dict[str, Callable[[Any, bool], Model]] = {
     f"{MODELS}.fm.FactorizationMachineModel": _fm,
     f"{MODELS}.nfm.NeuralFactorizationMachineModel": _nfm,
     f"{MODELS}.dfm.DeepFactorizationMachineModel": _deepfm,
     f"{MODELS}.afm.AttentionalFactorizationMachineModel": _afm,
+    f"{MODELS}.wd.WideAndDeepModel": partial(_with_mlp, WideDeep),
+    f"{MODELS}.dcn.DeepCrossNetworkModel": _dcn,
+    f"{MODELS}.ffm.FieldAwareFactorizationMachineModel": partial(_with_tables, FFM),
+    f"{MODELS}.pnn.ProductNeuralNetworkModel": _pnn,
 }

@@ -48,6 +48,10 @@ class Dataset:
     parts: dict[str, Samples]
     former_rows: Array
 
+    def describe(self) -> list[str]:
+        sizes = (f"{len(samples):,} {part} rows" for part, samples in self.parts.items())
+        return [*self.coding.encoder.describe(), *sizes]
+
 
 def in_memory(name: str) -> IO[bytes]:
     return io.BytesIO()

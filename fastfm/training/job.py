@@ -37,6 +37,7 @@ class Paths:
     cache: Path | None = None
     out: Path | None = None
     plot: Path | None = None
+    csv: Path | None = None
 
     @property
     def data(self) -> dict[str, Path]:
@@ -47,13 +48,13 @@ class Paths:
     def checkpoint(self) -> Path | None:
         return self.out and Path(f"{self.out}.checkpoint")
 
-    def check(self, resume: bool) -> None:
+    def check(self, resume: bool = False) -> None:
         if self.train is None and self.data:
             raise ValueError("--valid and --test need a training file too")
         if resume and self.out is None:
             raise ValueError("--resume needs the --out of the run to go on with")
         taken = list(self.data.values())
-        for path in filter(None, (self.out, self.checkpoint, self.plot)):
+        for path in filter(None, (self.out, self.checkpoint, self.plot, self.csv)):
             storage.check_writable(path)
             if any(path.resolve() == other.resolve() for other in taken):
                 raise ValueError(f"{path} is in use by this run; name another file to write")
@@ -112,7 +113,9 @@ def train_and_test(
     return Outcome(progress.best_valid, test, progress.samples / progress.seconds)
 
 
-def load_dataset(paths: Paths, plan: Plan, recipe: Recipe, earlier: Predictor | None) -> Dataset:
+def load_dataset(
+    paths: Paths, plan: Plan, recipe: Recipe, earlier: Predictor | None = None
+) -> Dataset:
     plan = replace(
         plan,
         valid_share=0 if paths.valid else plan.valid_share,

@@ -1,11 +1,15 @@
-"""The learning curve and the fields' importance, as one picture."""
+"""The pictures: a run's learning curve and field importance, and a comparison of models."""
 
 import warnings
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 from fastfm.training.metrics import TITLES
 from fastfm.training.schedule import Progress
+from fastfm.training.standings import Entry
 from fastfm.training.storage import replacing
 
 FORMATS = ".png", ".svg", ".pdf"
@@ -50,6 +54,34 @@ def draw(path: Path, progress: Progress, importance: dict[str, float]) -> None:
         # A $ in a column's name is no formula.
         fields.set_yticks(places, [" ".join(name.split())[:40] for name in names], parse_math=False)
         fields.set(title="Field importance", xlabel="rise in validation loss when it is shuffled")
+    _save(figure, path)
+
+
+def draw_comparison(path: Path, entries: Sequence[Entry], metric: str) -> None:
+    """The ranking metric first, with a dot for each seed."""
+    from matplotlib.figure import Figure
+
+    first, places = entries[0].runs[0], range(len(entries))
+    metrics = [metric] + ["logloss"] * (metric == "auc")
+    figure = Figure((3.5 * len(metrics) + 7, 1.5 + 0.35 * len(entries)), layout="constrained")
+    *panels, sizes, times = figure.subplots(1, len(metrics) + 2, sharey=True)
+    for panel, name in zip(panels, metrics, strict=True):
+        found = [entry.over_seeds(name) for entry in entries]
+        panel.plot(found, places, ".", color="grey", alpha=0.6)
+        panel.plot([seeds.mean() for seeds in found], places, "|", markersize=14, markeredgewidth=3)
+        panel.set(title=f"{first.part} {TITLES[name]}", xlabel="each seed, and their mean")
+        panel.locator_params("x", nbins=4)
+        panel.grid(axis="y", alpha=0.3)
+    sizes.barh(places, [entry.runs[0].parameters for entry in entries], log=True)
+    sizes.set(title="parameters")
+    times.barh(places, [fmean(run.seconds for run in entry.runs) for entry in entries])
+    times.set(title="seconds of training")
+    panels[0].set_yticks(places, [entry.name for entry in entries])
+    panels[0].invert_yaxis()
+    _save(figure, path)
+
+
+def _save(figure: Any, path: Path) -> None:
     with replacing(path) as partial, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
         figure.savefig(partial, format=path.suffix.lower()[1:])

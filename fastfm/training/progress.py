@@ -20,3 +20,15 @@ def showing_progress() -> Iterator[None]:
         log.removeHandler(handler)
         log.setLevel(level)
         log.propagate = propagate
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hides the trainer's lines for each epoch, and its bar."""
+    log = logging.getLogger("fastfm")
+    level = log.level
+    log.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        log.setLevel(level)

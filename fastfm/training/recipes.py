@@ -46,6 +46,7 @@ class Settings:
     l2: float | None = None
     lr_decay: float = 0.5
     patience: int = 4
+    epoch_decay: float = 1.0  # multiplies the learning rate after every epoch
     # In place of `lr`, as in Pace.
     rates: list[float] | None = None
     # The smallest batch to pick. Fewer rows than that make one step, at lower rates.
@@ -85,6 +86,7 @@ class Recipe:
 
 # These gates start near 0 and weigh the linear term, so that both must be freer to grow.
 _GATED = Settings(cautious_rates=(0.01, 0.001, 0.0002, 0.0002), cautious_l2=(1.0, 300.0, 60.0, 0.0))
+_NORMED = {"hidden": [128, 128], "batch_norm": True, "dropout": 0.2}
 _TUNED = [
     # It averages its pairs, so their gradients are small.
     Recipe("afm", settings=Settings(mild_l2=(1.0, 1.0))),
@@ -93,8 +95,8 @@ _TUNED = [
     Recipe("lr", settings=Settings(lr=0.05)),
     # The NFM paper's regularisation; the class's two plain layers overfit sooner.
     Recipe("nfm", {"hidden": [64], "batch_norm": True, "pool_dropout": 0.5, "dropout": 0.2}),
-    # These three also overfit with their classes' wider layers.
-    Recipe("deepfm", {"hidden": [128, 128], "batch_norm": True, "dropout": 0.2}),
+    # These also overfit with their classes' wider layers.
+    *(Recipe(name, _NORMED) for name in ("deepfm", "widedeep", "dcn", "pnn", "onn")),
     Recipe("deepfifm", {"hidden": [128, 128], "dropout": 0.0}, _GATED),
     Recipe("ifm", {"hidden": [64]}),
 ]

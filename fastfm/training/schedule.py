@@ -92,7 +92,7 @@ class Progress:
 
     def _decay_unless(self, merit: float, earlier: list[float], settings: Settings) -> bool:
         gained = merit > max(earlier, default=-math.inf) + MIN_GAIN
-        self.decay *= 1 if gained else settings.lr_decay
+        self.decay *= settings.epoch_decay * (1 if gained else settings.lr_decay)
         return gained
 
     def begin_cautious_round(self) -> None:

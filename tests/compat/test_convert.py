@@ -33,7 +33,7 @@ def assert_same_predictions(model, kind):
     torch.testing.assert_close(gradient, want, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["fm", "nfm", "deepfm", "afm"])
+@pytest.mark.parametrize("name", ["fm", "nfm", "deepfm", "afm", "widedeep", "dcn", "ffm", "pnn"])
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("patched", [False, True])
 def test_torchfm(fused, name, training, patched):
@@ -149,7 +149,16 @@ def with_wider(columns):
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: torchfm_model("wd"), "WideAndDeepModel"),
+        (
+            lambda: peer("torchfm.model.fnn").FactorizationSupportedNeuralNetworkModel(
+                [2], 2, [2], 0
+            ),
+            "FactorizationSupported",
+        ),
+        (
+            lambda: peer("torchfm.model.pnn").ProductNeuralNetworkModel([2, 2], 2, [2], 0, "outer"),
+            "OuterProduct",
+        ),
         (lambda: deepctr_model("FiBiNET"), "FiBiNET"),
         (subclassed, "Mine"),
         (lambda: changed(torchfm_model("nfm"), lambda m: m.fm[1].eval()), "fm.1: its mode"),

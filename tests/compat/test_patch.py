@@ -126,7 +126,9 @@ def test_torchfms_lookup_and_interaction_are_one_kernel(cpp, name):
     assert cpp.launches == ["lookup_forward", *others]
 
 
-@pytest.mark.parametrize("case", ["torchfm-NFM", "torchfm-AFM", "deepctr-senet", "deepctr-AFM"])
+@pytest.mark.parametrize(
+    "case", ["torchfm-NFM", "torchfm-AFM", "torchfm-FFM", "deepctr-senet", "deepctr-AFM"]
+)
 @pytest.mark.parametrize("hooked_first", [False, True])
 def test_a_hook_on_any_child_still_acts(case, hooked_first):
     for name, _ in PATCHED[case][0]()[0].named_modules():
@@ -239,7 +241,7 @@ def test_torchfms_afm_drops_out_as_before():
     assert_same(*outputs)
 
 
-@pytest.mark.parametrize("case", ["torchfm-FM", "torchfm-WD"])
+@pytest.mark.parametrize("case", ["torchfm-FM", "torchfm-WIDEDEEP", "torchfm-FFM"])
 def test_an_id_past_its_field_is_an_error(case):
     _, patched, _ = original_and_patched(case)
     with pytest.raises(IndexError, match="id 3 in field 0"):

@@ -122,7 +122,7 @@ def backward(
     else:
         columns = min(gpu.next_power_of_2(dim), BACKWARD_COLUMNS)
         kernel, tiles = lookup_backward_kernel, gpu.cdiv(dim, columns)
-        # Ragged rows of a click log are about equally long, so their mean length lines fields up too.
+        # Ragged rows of a click log are about equally long, so their mean length lines fields up.
         mean_length = entries // max(1, arguments["bags"])
         width = max(1, ids.shape[1] if inputs.offsets is None else mean_length)
         programs = gpu.cdiv(entries, width * BACKWARD_ENTRIES) * width
