@@ -59,7 +59,7 @@ void lookup_dense_backward(const Lookup& lookup, const Upstream& grad,
                            const TableGradients& target);
 
 // The entries of a sparse gradient are the slots of these runs, end to end.
-std::vector<MergedBags> merge_for_sparse_backward(const Bags& bags);
+std::vector<MergedBags> merge_for_sparse_backward(const Lookup& lookup);
 
 void lookup_sparse_backward(const Lookup& lookup, const Upstream& grad,
                             const std::vector<MergedBags>& runs, int64_t* rows,

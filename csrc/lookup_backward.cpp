@@ -173,9 +173,14 @@ void lookup_values_backward(const Lookup& lookup, const Upstream& grad, void* gr
   });
 }
 
-std::vector<MergedBags> merge_for_sparse_backward(const Bags& bags) {
-  std::vector<MergedBags> runs = plan_merges(bags, kSparseRunEntries);
-  parallel_for(runs.size(), 1, [&](int64_t i, int64_t) { runs[i].merge(bags); });
+std::vector<MergedBags> merge_for_sparse_backward(const Lookup& lookup) {
+  // A field-aware row costs far more than a miss in a larger cache, so fewer of them may repeat.
+  const int more_bits = lookup.is_field_aware() ? 3 : 0;
+  std::vector<MergedBags> runs = plan_merges(lookup.bags, kSparseRunEntries << more_bits);
+  parallel_for(runs.size(), 1, [&](int64_t i, int64_t) {
+    runs[i].cache_bits += more_bits;
+    runs[i].merge(lookup.bags);
+  });
   return runs;
 }
 

@@ -74,7 +74,7 @@ void transpose(const Matrix<A>& matrix, Target<A> out) {
         Vec<A, kSide> square[kSide];
 #pragma GCC unroll 16
         for (int i = 0; i < kSide; ++i) square[i] = load<kSide>(matrix.row(r + i) + c);
-        transpose_square(square);
+        transpose_square<kSide>(square);
 #pragma GCC unroll 16
         for (int i = 0; i < kSide; ++i) store<kSide>(out.row(c + i) + r, square[i]);
       }

@@ -9,7 +9,6 @@
 namespace fastfm {
 namespace {
 
-constexpr int kMaxCacheBits = 13;
 constexpr int64_t kStep = 256;
 constexpr int64_t kMinEntriesPerThread = 2048;
 // Summing a hot row in runs keeps its rounding error small.
@@ -26,7 +25,7 @@ void MergedBags::merge(const Bags& bags) {
   rows.reset(new int64_t[entries + 1]);
   slots.reset(new uint32_t[entries]);
 
-  const int bits = std::min(kMaxCacheBits, slot_bits + 1);
+  const int bits = std::min(cache_bits, slot_bits + 1);
   // A word is (row + 1) << slot_bits | slot, or 0 while empty.
   std::vector<uint64_t> cache(size_t(1) << bits);
   uint64_t* __restrict const remembered = cache.data();

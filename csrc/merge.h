@@ -16,6 +16,7 @@ struct MergedBags {
   static constexpr uint32_t kNoSlot = UINT32_MAX;  // for padding
 
   int64_t first = 0, last = 0;
+  int cache_bits = 13;  // so that the cache stays near the core
   int64_t slot_count = 0;
   std::unique_ptr<int64_t[]> rows;    // for each slot
   std::unique_ptr<uint32_t[]> slots;  // for each entry from bags.start(first) on

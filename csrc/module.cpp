@@ -149,7 +149,8 @@ Update read_update(const py::tuple& inputs) {
   update.grad = grad.data();
   update.rows = rows.data<int64_t>();
   update.dim = inputs[2].cast<int64_t>();
-  update.count = update.dim ? grad.numel() / update.dim : 0;
+  update.merge = inputs[9].cast<const RowMerge*>();
+  update.count = rows ? rows.numel() : update.dim ? grad.numel() / update.dim : 0;
   return update;
 }
 
@@ -165,7 +166,7 @@ auto without_gil(Kernel kernel, const Args&... args) {
 py::tuple sparse_backward(const py::tuple& inputs, handle saved, handle grad_out, handle grad_first,
                           const py::function& allocate) {
   const Lookup lookup = read_lookup(inputs, Tensor(saved));
-  const std::vector<MergedBags> runs = without_gil(merge_for_sparse_backward, lookup.bags);
+  const std::vector<MergedBags> runs = without_gil(merge_for_sparse_backward, lookup);
   int64_t count = 0;
   for (const MergedBags& run : runs) count += run.slot_count;
   const py::tuple target = allocate(count);

@@ -131,4 +131,40 @@ void RowMerge::sum(DType dtype, const void* values, int64_t dim, void* sums) con
   });
 }
 
+RowMerge::Located RowMerge::locate(DType dtype, const void* values, int64_t dim) const {
+  Located located;
+  located.sums.resize(row_count());
+  located.memory.resize(parts());
+  with_wide_dtype(dtype, [&](auto element) {
+    using A = decltype(element);
+    const auto entry = [&](int64_t i) { return static_cast<const A*>(values) + places_[i] * dim; };
+    parallel_for(parts(), 1, [&](int64_t part, int64_t) {
+      const void** const sums = located.sums.data() + first_row_[part];
+      std::vector<int64_t> repeats;
+      for (int64_t i = first_entry_[part]; i < first_entry_[part + 1]; ++i) {
+        if (sums[numbers_[i]])
+          repeats.push_back(i);
+        else
+          sums[numbers_[i]] = entry(i);
+      }
+      const int64_t count = repeats.size(), rows = first_row_[part + 1] - first_row_[part];
+      located.memory[part].reset(new std::byte[std::min(count, rows) * dim * sizeof(A)]);
+      A* unused = reinterpret_cast<A*>(located.memory[part].get());
+      std::vector<A*> totals(rows);
+      for (int64_t r = 0; r < count; ++r) {
+        const int64_t number = numbers_[repeats[r]], later = repeats[std::min(r + 2, count - 1)];
+        if (!totals[number]) totals[number] = std::exchange(unused, unused + dim);
+        const A* const before = static_cast<const A*>(std::exchange(sums[number], totals[number]));
+        const A *const added = entry(repeats[r]), *const next = entry(later);
+        for (int64_t k = 0; k < dim; k += kCacheLine / sizeof(A)) {
+          __builtin_prefetch(next + k);
+          __builtin_prefetch(static_cast<const A*>(sums[numbers_[later]]) + k);
+        }
+        std::transform(before, before + dim, added, totals[number], std::plus<A>());
+      }
+    });
+  });
+  return located;
+}
+
 }  // namespace fastfm

@@ -2,6 +2,7 @@
 // never repeats a row. The result does not depend on the number of threads.
 #pragma once
 
+#include <cstddef>
 #include <memory>
 #include <vector>
 
@@ -22,6 +23,13 @@ class RowMerge {
 
   // values: [entries, dim]; sums: [row_count, dim]. The dtype is float32 or float64.
   void sum(DType dtype, const void* values, int64_t dim, void* sums) const;
+
+  // Where each row's sum is. A row with one entry is not copied: its sum is that entry.
+  struct Located {
+    std::vector<const void*> sums;
+    std::vector<std::unique_ptr<std::byte[]>> memory;
+  };
+  Located locate(DType dtype, const void* values, int64_t dim) const;
 
  private:
   void split(const int64_t* entry_rows, int64_t entries, int64_t table_rows);

@@ -201,18 +201,20 @@ FASTFM_INLINE inline Vec<T, Lanes> sum_each(int64_t first, int64_t end, const Fn
   }
 }
 
-template <int Lanes, int Bit = Lanes / 2, class V>
-FASTFM_INLINE inline void transpose_square(V (&rows)[Lanes]) {
-  if constexpr (Bit > 0) {
+// Each element of the square is Width neighbouring lanes.
+template <int Lanes, int Width = 1, int Bit = Lanes / 2, class V>
+FASTFM_INLINE inline void transpose_square(V (&rows)[Lanes / Width]) {
+  if constexpr (Bit >= Width) {
     constexpr std::make_integer_sequence<int, Lanes> lanes;
+    constexpr int kStep = Bit / Width;
 #pragma GCC unroll 16
-    for (int r = 0; r < Lanes; ++r) {
-      if (r & Bit) continue;
-      const V a = rows[r], b = rows[r + Bit];
+    for (int r = 0; r < Lanes / Width; ++r) {
+      if (r & kStep) continue;
+      const V a = rows[r], b = rows[r + kStep];
       rows[r] = interleave<Bit, 0, Bit>(a, b, lanes);
-      rows[r + Bit] = interleave<Bit, Bit, 0>(a, b, lanes);
+      rows[r + kStep] = interleave<Bit, Bit, 0>(a, b, lanes);
     }
-    transpose_square<Lanes, Bit / 2>(rows);
+    transpose_square<Lanes, Width, Bit / 2>(rows);
   }
 }
 

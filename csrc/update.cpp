@@ -35,9 +35,9 @@ struct Factors {
   A grad_scale, decay, shrink, rate, eps, new1, new2, beta2;
 };
 
-// Updates rows [begin, end) of the gradient, whose elements are G.
+// Updates rows [begin, end) of the gradient, whose elements are G. `sums` may say where each is.
 template <Rule rule, class T, class G, class Tile>
-void update_rows(const Update update, int64_t begin, int64_t end) {
+void update_rows(const Update update, const void* const* sums, int64_t begin, int64_t end) {
   using A = Acc<T>;
   using Values = typename Tile::Values;
   const Factors<A> f(update);
@@ -49,8 +49,11 @@ void update_rows(const Update update, int64_t begin, int64_t end) {
   for (int64_t i = begin; i < end; ++i) {
     const int64_t row = update.rows ? update.rows[i] : i, at = row * dim;
     const int64_t later = update.rows ? update.rows[std::min(i + ahead, end - 1)] : row;
+    const G* const source =
+        sums ? static_cast<const G*>(sums[i]) : static_cast<const G*>(update.grad) + i * dim;
     const auto gradient = [&](const Tile& tile, const Values& weight) FASTFM_INLINE {
-      const Values grad = tile.load(static_cast<const G*>(update.grad) + i * dim) * f.grad_scale;
+      if (sums) tile.prefetch(static_cast<const G*>(sums[std::min(i + ahead, end - 1)]));
+      const Values grad = tile.load(source) * f.grad_scale;
       return f.decay != 0 ? grad + weight * f.decay : grad;
     };
 
@@ -96,6 +99,9 @@ void update_rows(const Update update, int64_t begin, int64_t end) {
 template <class T, class G>
 void update_all_rows(const Update& update) {
   if (update.count == 0 || update.dim == 0) return;
+  RowMerge::Located located;
+  if (update.merge) located = update.merge->locate(update.dtype, update.grad, update.dim);
+  const void* const* sums = update.merge ? located.sums.data() : nullptr;
   with_tile<Acc<T>>(update.dim, [&](auto tag) {
     using Tile = typename decltype(tag)::type;
     const auto kernel = update.rule == Rule::SGD       ? update_rows<Rule::SGD, T, G, Tile>
@@ -104,7 +110,7 @@ void update_all_rows(const Update& update) {
                                                     : update_rows<Rule::RowwiseAdagrad, T, G, Tile>;
     const int64_t least = std::min(kMinTaskRows, ceil_div(kMinTaskElements, update.dim));
     parallel_for(update.count, grain_for(update.count, least),
-                 [&](int64_t begin, int64_t end) { kernel(update, begin, end); });
+                 [&](int64_t begin, int64_t end) { kernel(update, sums, begin, end); });
   });
 }
 

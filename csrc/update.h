@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "dtype.h"
+#include "row_merge.h"
 
 namespace fastfm {
 
@@ -20,10 +20,11 @@ struct Update {
   float* step;  // counted up first; null if the rule has no use for it
   double grad_scale;
   DType dtype;
-  void* weight;         // [V, dim]
-  void* state[2];       // in the dtype of sums: [V, dim], or [V] if row-wise; null if unused
-  const void* grad;     // [count, dim]: with rows in the dtype of sums, and else in the weight's
-  const int64_t* rows;  // [count], distinct; null for all rows
+  void* weight;           // [V, dim]
+  void* state[2];         // in the dtype of sums: [V, dim], or [V] if row-wise; null if unused
+  const void* grad;       // [count, dim]: with rows in the dtype of sums, and else in the weight's
+  const int64_t* rows;    // [count], distinct; null for all rows
+  const RowMerge* merge;  // if not null, `grad` has the entries that this sums into `rows`
   int64_t count, dim;
 };
 

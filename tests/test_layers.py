@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from model_cases import plain_cross
 from torch import nn
 
 from fastfm import layers, reference
@@ -10,6 +11,18 @@ from fastfm import layers, reference
 def test_bi_interaction(fused):
     x = torch.randn(3, 4, 5, device=fused.device)
     torch.testing.assert_close(layers.BiInteraction()(x), reference.bi_interaction(x))
+
+
+@pytest.mark.parametrize("depth", [1, 4])
+def test_cross_network_is_its_recurrence(depth):
+    layer, head = layers.CrossNetwork(6, depth).double(), torch.randn(2, 6).double()
+    nn.init.normal_(layer.b)
+    x = torch.randn(5, 6).double()
+    want = torch.stack([plain_cross(layer, sample) for sample in x])
+    torch.testing.assert_close(layer(x), want)
+    torch.testing.assert_close(layer.project(x, head), want @ head.T)
+    with pytest.raises(ValueError, match=r"x must have shape \[B, 6\]"):
+        layer(x[:, :5])
 
 
 def test_field_embedding_counts_ids_inside_each_field(fused):

@@ -267,6 +267,32 @@ def test_missing_dense_input_is_named(name):
         build(name, dense_dim=2)(field_ids(2))
 
 
+@pytest.mark.parametrize("name", ["widedeep", "dcn", "ffm", "pnn", "onn"])
+def test_fields_must_be_known_and_one_is_enough(name):
+    with pytest.raises(ValueError, match="needs num_fields"):
+        MODELS[name](8)
+    model = MODELS[name]([3], 2)
+    model(torch.tensor([[0], [2]])).sum().backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("name", "lookups"), [("widedeep", 2), ("dcn", 2), ("ffm", 1), ("pnn", 1), ("onn", 3)]
+)
+def test_each_table_is_looked_up_once(cpp, name, lookups):
+    build(name)(field_ids(2))
+    assert cpp.launches.count("lookup_forward") == lookups
+
+
+@pytest.mark.parametrize("child", ["cross", "cross_head"])
+def test_a_hook_on_dcns_cross_part_acts(child):
+    model, ids, calls = build("dcn"), field_ids(5), []
+    expected = model(ids)
+    model.get_submodule(child).register_forward_hook(lambda *_: calls.append(child))
+    torch.testing.assert_close(model(ids), expected)
+    assert calls == [child]
+
+
 def test_afm_drops_out_only_in_training():
     model, ids = build("afm", dropout=1.0), field_ids(5)
     linear = model.linear(ids).sum((1, 2)) + model.bias

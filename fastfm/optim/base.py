@@ -131,11 +131,12 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
     def _update(self) -> None:
         groups = self.param_groups
         settings = [self._checked_settings(group) for group in groups]
-        gradients = merged_gradients(parameters_of(self))
+        clips = any(group["max_grad_norm"] for group in groups)
+        gradients = merged_gradients(parameters_of(self), for_update=not clips)
         if not gradients:
             return
         scales: list[Tensor | None] = [None] * len(groups)
-        if any(group["max_grad_norm"] for group in groups):
+        if clips:
             norm = total_norm(gradients)
             scales = [
                 g["max_grad_norm"] and clipping_scale(norm, g["max_grad_norm"]) for g in groups
@@ -159,7 +160,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
     def _plan(
         self, gradient: Gradient, index: int, settings: Settings, scale: Tensor | None
     ) -> Update:
-        parameter, backend, rows, values = gradient
+        parameter, backend, rows, values, merge = gradient
         group = self.param_groups[index]
         rule, shape = self.rule(group), parameter.shape
         dim = 1 if rows is None else values.shape[1]
@@ -172,7 +173,9 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
         numbers = self._send(index, parameter.device, settings) if backend == "triton" else settings
         if scale is not None:
             scale = scale.to(parameter.device)
-        return Update(rule, parameter.contiguous(), dim, values, rows, state, step, numbers, scale)
+        return Update(
+            rule, parameter.contiguous(), dim, values, rows, state, step, numbers, scale, merge
+        )
 
     def _state_of(self, parameter: Tensor, shape: torch.Size, group: Group) -> list[Any]:
         """The step count and the tensors in STATE, if the rule has any."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from fastfm.ops.backend import choose_backend
 from fastfm.ops.checks import FLOATS, contiguous_as, sum_dtype
 from fastfm.ops.registry import kernel_loader
+from fastfm.optim.cpp import WIDE_ROW, SumRows
 from fastfm.optim.reference import Merge
 
 kernels = kernel_loader("fastfm.optim")
@@ -22,10 +23,14 @@ class Gradient(NamedTuple):
     backend: str
     rows: Tensor | None
     values: Tensor
+    merge: object = None  # as in Update
 
 
-def merged_gradients(parameters: Iterable[Tensor]) -> list[Gradient]:
-    """For each parameter that has a gradient. Nothing is changed."""
+def merged_gradients(parameters: Iterable[Tensor], for_update: bool = False) -> list[Gradient]:
+    """For each parameter that has a gradient. Nothing is changed.
+
+    If they are only `for_update`, it may be left to sum a wide gradient's rows itself.
+    """
     # A model's tables get their gradients from one lookup, and so can share a merge.
     merges: dict[tuple[object, ...], Merge] = {}
     gradients = []
@@ -47,7 +52,10 @@ def merged_gradients(parameters: Iterable[Tensor]) -> list[Gradient]:
         rows, sum_rows = merges[key]
         values = contiguous_as(grad._values(), sum_dtype(parameter.dtype))
         values = values.view(indices.shape[1], math.prod(grad.shape[len(shape) :]))
-        gradients.append(Gradient(parameter, backend, rows, sum_rows(values)))
+        if for_update and isinstance(sum_rows, SumRows) and values.shape[1] >= WIDE_ROW:
+            gradients.append(Gradient(parameter, backend, rows, values, sum_rows.merged))
+        else:
+            gradients.append(Gradient(parameter, backend, rows, sum_rows(values)))
     return gradients
 
 

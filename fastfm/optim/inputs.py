@@ -31,3 +31,4 @@ class Update(NamedTuple):
     step: Tensor | None  # float32, which the back end counts up; None if the rule has no use for it
     settings: Settings | Tensor  # for Triton, a float64 tensor that a graph can replay
     grad_scale: Tensor | None
+    merge: object  # if not None, `grad` has the entries [N, dim], and this is the C++ merge of them

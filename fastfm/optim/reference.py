@@ -35,7 +35,7 @@ def apply(updates: list[Update]) -> None:
 
 
 def _apply_one(update: Update) -> None:
-    rule, table, dim, grad, rows, state, step, s, grad_scale = update
+    rule, table, dim, grad, rows, state, step, s, grad_scale, _ = update
     assert isinstance(s, Settings)
     wide = sum_dtype(table.dtype)
     index = slice(None) if rows is None else rows

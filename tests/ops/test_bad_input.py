@@ -5,13 +5,12 @@ import sys
 
 import pytest
 import torch
+from op_cases import LOOKUPS
 
 import fastfm
 from fastfm import ops
 
-each_lookup = pytest.mark.parametrize(
-    "op", [ops.embedding, ops.embedding_bag, ops.lookup_bi_interaction]
-)
+each_lookup = pytest.mark.parametrize("op", [getattr(ops, name) for name in LOOKUPS])
 each_ragged = pytest.mark.parametrize("op", [ops.embedding_bag, ops.lookup_bi_interaction])
 
 
@@ -32,7 +31,7 @@ def test_id_outside_the_table(host, op, bad):
 @pytest.mark.parametrize("bad", [-1, 3, 2**63 - 1])
 def test_id_outside_its_field(host, op, bad):
     with pytest.raises(IndexError, match=f"id {bad} in field 1 .* field has 3 rows"):
-        op(torch.tensor([[1, bad, 0]]), torch.ones(7, 2), field_starts=torch.tensor([0, 2, 5, 7]))
+        op(torch.tensor([[1, bad, 0]]), torch.ones(7, 3), field_starts=torch.tensor([0, 2, 5, 7]))
 
 
 @each_ragged

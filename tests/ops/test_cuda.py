@@ -67,12 +67,18 @@ def test_deterministic_mode_repeats_bit_for_bit(case):
     assert all(all(map(torch.equal, first, other)) for other in others)
 
 
-@pytest.mark.parametrize("ids_and_offsets", ["t([[0, 7]]), None", "t([0, 1]), t([0, 3])"])
-def test_bad_input_trips_a_device_side_assert(ids_and_offsets):
+@pytest.mark.parametrize(
+    "call",
+    [
+        "embedding_bag(t([[0, 7]]), weight)",
+        "embedding_bag(t([0, 1]), weight, None, t([0, 3]))",
+        "field_aware_products(t([[0, 7]]), weight)",
+    ],
+)
+def test_bad_input_trips_a_device_side_assert(call):
     code = (
         "import torch, fastfm; t = lambda x: torch.tensor(x, device='cuda');"
-        f"ids, offsets = {ids_and_offsets};"
-        "fastfm.ops.embedding_bag(ids, t([[1.0]] * 7), None, offsets).cpu()"
+        f"weight = t([[1.0, 1.0]] * 7); fastfm.ops.{call}.cpu()"
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.returncode != 0

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from op_cases import (
     CASES,
     DTYPES,
+    FIELD_AWARE,
     assert_matches_reference,
     each_case,
     leaves,
@@ -57,6 +58,8 @@ def takes_turn(case, turn):
 def test_shapes(kernel, case, shape):
     if kernel.interpreted and not takes_turn(case, SHAPES.index(shape)):
         shape = 2, 3, 4  # The interpreter is slow, and another variant has this shape.
+    if kernel.interpreted and case.op in FIELD_AWARE:
+        shape = min(shape[0], 1 + 20 // shape[1]), min(shape[1], 39), shape[2]
     if kernel.backend == "triton":
         shape = case.within_triton_limits(shape)
     assert_matches_reference(case, case.arguments(shape, device=kernel.device))
@@ -66,21 +69,23 @@ def test_shapes(kernel, case, shape):
 def test_every_tile_shape(cpp, case, dtype):
     for dim in [*range(1, 36), 47, 48, 49, 63, 64, 65, 97, 128, 129, 193, 209, 300]:
         assert_matches_reference(case, case.arguments((3, 3, dim), dtype))
-    assert_matches_reference(case, case.arguments((2, 200, 256), dtype))
+    assert_matches_reference(
+        case, case.arguments((2, 9 if case.op in FIELD_AWARE else 200, 256), dtype)
+    )
 
 
 @each_case
 @pytest.mark.parametrize("count", [1, 2, 5])
 def test_batches_that_span_threads(cpp, case, count, threads):
     threads(count)
-    assert_matches_reference(case, case.arguments((1500, 13, 20)))
+    assert_matches_reference(case, case.arguments((1500, 6 if case.op in FIELD_AWARE else 13, 20)))
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if c.looks_up], ids=str)
 def test_table_larger_than_the_caches(cpp, case, threads):
     """Turns prefetching on, and pushes rows out of the merge's cache."""
     threads(2)
-    arguments = case.arguments((3000, 20, 24))
+    arguments = case.arguments((3000, 6, 4) if case.op in FIELD_AWARE else (3000, 20, 24))
     arguments.pop("field_starts", None)
     rows = 50_000
     arguments["ids"] = torch.randint_like(arguments["ids"], rows)

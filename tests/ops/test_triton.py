@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -68,8 +69,11 @@ def test_the_kernels_own_assert(monkeypatch, ids, offsets, starts, sound):
     )
     ids, offsets, starts = (None if x is None else torch.tensor(x) for x in (ids, offsets, starts))
     weight = torch.ones(7, 2, requires_grad=True)
-    with fastfm.use_backend("triton"):
-        pairs, _ = fastfm.ops.lookup_bi_interaction(ids, weight, None, offsets, field_starts=starts)
-    pairs.sum().backward()  # It must stay within its tensors too.
-    assert verdicts
-    assert all(verdicts) == sound
+    lookups = [partial(fastfm.ops.lookup_bi_interaction, offsets=offsets)]
+    for lookup in lookups + [fastfm.ops.field_aware_fm] * (offsets is None):
+        verdicts.clear()
+        with fastfm.use_backend("triton"):
+            pairs, _ = lookup(ids, weight, field_starts=starts)
+        pairs.sum().backward()  # It must stay within its tensors too.
+        assert verdicts
+        assert all(verdicts) == sound

@@ -42,11 +42,23 @@ def test_every_width_and_dtype(kernel, rule, dtype):
 
 @each_rule
 @pytest.mark.parametrize("count", [1, 3])
-def test_gradients_that_span_threads(cpp, rule, count, threads):
+@pytest.mark.parametrize(("rows", "dim"), [(50_000, 6), (5000, 70)])
+def test_gradients_that_span_threads(cpp, rule, count, threads, rows, dim):
     threads(count)
-    weight, exact = twins(50_000, 6)
-    run_sparse(rule, weight, exact, entries=70_000, steps=2)
+    weight, exact = twins(rows, dim)
+    run_sparse(rule, weight, exact, entries=rows * 7 // 5, steps=2)
     assert_same(weight, exact)
+
+
+@pytest.mark.parametrize("limit", [None, 1.0])
+def test_wide_rows_are_summed_before_clipping_and_their_gradient_is_left_as_it_was(cpp, limit):
+    weight, exact = twins(9, 70)
+    gradient = sparse_gradient(weight, 30)
+    give(gradient, weight)
+    optim.SGD([weight], lr=1, max_grad_norm=limit).step()
+    dense = gradient.to_dense()
+    assert_same(weight, exact - dense / (dense.norm() if limit else 1), 1e-7)
+    assert torch.equal(weight.grad._values(), gradient._values())
 
 
 def test_cpu_updates_have_the_same_bits_for_any_number_of_threads(cpp, threads):

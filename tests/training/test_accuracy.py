@@ -38,7 +38,7 @@ def test_only_interactions_explain_the_synthetic_log(cli):
 
 @pytest.mark.parametrize(
     ("model", "least"),
-    [("lr", 0.935), ("fm", 0.974), ("nfm", 0.982), ("ifm", 0.975)]
+    [("lr", 0.935), ("fm", 0.974), ("nfm", 0.982), ("ifm", 0.975), ("ffm", 0.979)]
     + [(model, 0.977) for model in ("fifm", "deepfifm")],
 )
 def test_frappe(frappe_auc, model, least):
@@ -100,7 +100,12 @@ def test_field_importance_is_the_rise_in_loss(as_bags):
 
 @pytest.mark.parametrize(
     ("model", "fields", "dim", "batch"),
-    [(fastfm.DeepFM, 200, 16, 4096), (fastfm.FIFM, 200, 4, 838), (fastfm.AFM, 39, 128, 2757)],
+    [
+        (fastfm.DeepFM, 200, 16, 4096),
+        (fastfm.FIFM, 200, 4, 838),
+        (fastfm.AFM, 39, 128, 2757),
+        (fastfm.FFM, 200, 4, 838),
+    ],
 )
-def test_only_attention_limits_the_batch(model, fields, dim, batch):
+def test_only_numbers_for_each_pair_limit_the_batch(model, fields, dim, batch):
     assert fitting(model([2] * fields, dim), 4096) == batch

@@ -27,7 +27,9 @@ def test_files_of_each_version_predict_as_they_did(cli, model):
 
 
 def test_this_version_has_stored_files():
-    assert list(STORED.glob(f"v{storage.FORMAT_VERSION}-*.safetensors"))
+    assert all(
+        (STORED / f"v{storage.FORMAT_VERSION}-{x}.safetensors").exists() for x in job.RECIPES
+    )
 
 
 def test_loading_and_saving_changes_no_byte(cli):
