@@ -21,6 +21,9 @@ MARK = "<!-- benchmarks/refresh.py writes everything below. -->"
 HEADLINE = "criteo:4096"
 SHAPES = [HEADLINE, "criteo-full:16384", "criteo:65536", "criteo:1", "avazu:4096", "frappe:4096"]
 
+# By shape, then by subject and pass: a row of the CSV.
+Columns = dict[str, dict[tuple[str, str], dict[str, str]]]
+
 
 def bench(name: str, shapes: list[str], dtype: str = "float32", **environment: str) -> None:
     options = ["--workloads", ",".join(shapes), "--dtype", dtype, "--csv", f"{RESULTS / name}.csv"]
@@ -45,17 +48,23 @@ def ratio(row: dict[str, str] | None) -> str:
 
 
 def tables(device: str) -> str:
-    """The headline shape in full, then the ratio alone on every other."""
-    columns: dict[str, dict[tuple[str, str], dict[str, str]]] = {}
+    machines: dict[str, Columns] = {}
     for path in sorted(RESULTS.glob(f"{device}*.csv"), key=lambda path: len(path.name)):
         variant = path.stem.partition("-")[2]
         for row in csv.DictReader(path.read_text().splitlines()):
             title = f"{row['workload']}:{row['batch']} {variant}".strip()
             mode = row["mode"] + (", graph" if row["launch"] == "graph" else "")
+            columns = machines.setdefault(row["hardware"].partition(",")[0], {})
             columns.setdefault(title, {})[f"`{row['subject']}`", mode] = row
-    if not columns:
+    if not machines:
         return ""
+    peers = peer_table("peers", device, ["peer", "job", "ratio", "ours", "peer's"])
+    sections = "".join(map(machine_tables, machines.values()))
+    return f"\n## {device.upper()} results\n\nLosses are in bold.\n{sections}\n### Peers\n{peers}"
 
+
+def machine_tables(columns: Columns) -> str:
+    """The headline shape in full, then the ratio alone on every other."""
     headline = columns.pop(HEADLINE)
     times = ["ours_us", "eager_us", "compiled_us", "floor_us"]
     peaks = ["ours_peak_bytes", "stock_peak_bytes"]
@@ -77,10 +86,8 @@ def tables(device: str) -> str:
     )
     hardware = next(iter(headline.values()))["hardware"]
     return (
-        f"\n## {device.upper()} results\n\n{hardware}. Losses are in bold.\n\n"
-        f"{HEADLINE} in float32, times in microseconds:\n\n{full}\n\n"
-        f"Ratios on the other workloads:\n\n{ratios}\n"
-        + peer_table("peers", device, ["peer", "job", "ratio", "ours", "peer's"])
+        f"\n### {hardware}\n\n{HEADLINE} in float32, times in microseconds:\n\n{full}\n"
+        + f"\nRatios on the other workloads:\n\n{ratios}\n" * bool(columns)
     )
 
 
@@ -88,19 +95,16 @@ def peer_table(name: str, device: str, header: list[str]) -> str:
     path = RESULTS / f"{name}-{device}.csv"
     if not path.exists():
         return ""
-    results = list(csv.DictReader(path.read_text().splitlines()))
-    rows = [
-        [
-            f"{row['peer']} {row['version']}",
-            row["job"] + (f": {row['note']}" if row["note"] else ""),
-            ratio(row),
-            time(row["ours_us"]),
-            time(row["peer_us"]),
-        ]
-        for row in results
-    ]
-    title = f"Peers on {HEADLINE} ({results[0]['hardware']}), times in microseconds"
-    return f"\n{title}:\n\n{markdown(header, rows)}\n"
+    machines: dict[str, list[list[str]]] = {}
+    for row in csv.DictReader(path.read_text().splitlines()):
+        job = row["job"] + (f": {row['note']}" if row["note"] else "")
+        figures = ratio(row), time(row["ours_us"]), time(row["peer_us"])
+        cells = [f"{row['peer']} {row['version']}", job, *figures]
+        machines.setdefault(row["hardware"], []).append(cells)
+    return "".join(
+        f"\nOn {HEADLINE} ({hardware}), times in microseconds:\n\n{markdown(header, rows)}\n"
+        for hardware, rows in machines.items()
+    )
 
 
 def rewrite(page: str, generated: str) -> None:
