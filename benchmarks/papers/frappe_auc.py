@@ -4,8 +4,8 @@ python benchmarks/papers/frappe_auc.py TRAIN VALID TEST
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
+import numpy as np
 from common import entries_of, parser_for, run
 
 from fastfm.training.job import Paths
@@ -21,9 +21,14 @@ PUBLISHED = {
     "deepfm": 0.9842,
     "fifm": None,
 }
-# Batch norm undoes the shrinking of an MLP's input, so those models bear a far stronger L2.
-SHALLOW = [{}, {"l2": 2e-5}, {"l2": 1e-4}]
-DEEP = [{}, {"lr": 0.003, "l2": 1e-3}, {"lr": 0.001, "l2": 0.05}]
+# Each is a dim, the model's options, and the trainer's settings. Batch norm undoes the shrinking of an
+# MLP's input, so the deep models bear a far stronger L2.
+SHALLOW = [(16, {}, {}), (16, {}, {"l2": 2e-5}), (16, {}, {"l2": 1e-4}), (32, {}, {"l2": 1e-4})]
+DEEP = [
+    (16, {}, {"lr": 0.003, "l2": 1e-3}),
+    (16, {}, {"lr": 0.001, "l2": 0.05}),
+    (16, {"hidden": [256, 256], "dropout": 0.3}, {"lr": 0.001, "l2": 0.05}),
+]
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -36,17 +41,22 @@ def main(arguments: Sequence[str]) -> None:
     for model in options.models:
         recipe = RECIPES[model]
         grid = DEEP if recipe.options.get("batch_norm") and recipe.uses_fields else SHALLOW
-        tried = [(model, recipe.changed(None, {}, **settings)) for settings in grid]
-        trials = entries_of(replace(paths, test=None), tried, [0], options)
+        tried = [(model, recipe.changed(dim, built, **settings)) for dim, built, settings in grid]
+        trials = entries_of(paths, tried, [0], options)
         scores = [0 if trial.failure else trial.runs[0].valid["auc"] or 0 for trial in trials]
         chosen = scores.index(max(scores))
-        (entry,) = entries_of(paths, [tried[chosen]], range(options.seeds), options)
-        if entry.failure:
-            print(f"| {model} | failed: {entry.failure} |")
+        entries = (
+            trials[chosen],
+            *entries_of(paths, [tried[chosen]], range(1, options.seeds), options),
+        )
+        if failure := next((entry.failure for entry in entries if entry.failure), None):
+            print(f"| {model} | failed: {failure} |")
             continue
-        aucs = entry.over_seeds("auc")
-        settings = " ".join(f"--{name} {x:g}" for name, x in grid[chosen].items()) or "defaults"
-        cells = [model, settings, f"{scores[chosen]:.4f}", ", ".join(f"{x:.4f}" for x in aucs)]
+        aucs = np.concatenate([entry.over_seeds("auc") for entry in entries])
+        dim, built, settings = grid[chosen]
+        named = ({"dim": dim} if trials[chosen].dim else {}) | built | settings
+        cells = [model, ", ".join(f"{name} {x}" for name, x in named.items()) or "defaults"]
+        cells += [f"{scores[chosen]:.4f}", ", ".join(f"{x:.4f}" for x in aucs)]
         cells += [f"{aucs.mean():.4f}", str(PUBLISHED.get(model) or "")]
         print(f"| {' | '.join(cells)} |", flush=True)
 

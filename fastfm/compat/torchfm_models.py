@@ -108,6 +108,8 @@ def _pnn(peer: Any, sparse: bool) -> Any:
 
 def _dcn(peer: Any, sparse: bool) -> Any:
     cross, head = expect(peer.cn, f"{LAYERS}.CrossNetwork"), expect(peer.linear, nn.Linear)
+    if not cross.num_layers:
+        raise CannotConvert("cn", "it has no cross layer")
     stages = [*expect(peer.mlp, f"{LAYERS}.MultiLayerPerceptron").mlp]
     model = _with_stages(DCN, peer, stages, sparse, cross_layers=cross.num_layers)
     for depth in range(cross.num_layers):

@@ -110,12 +110,17 @@ def _run(dataset: Dataset, recipe: Recipe, seed: int, device: torch.device) -> R
 
 
 def _without_each_group(task: Task, outputs: Tensor, samples: Samples) -> list[Metrics]:
-    """Empty if too few rows count."""
+    """Empty if too few rows count. The rows of one of the user's own groups stay together."""
     weights = torch.ones(len(samples)) if samples.weights is None else samples.weights
     counted = torch.nonzero(weights)[:, 0]
     if len(counted) < GROUPS:
         return []
-    groups = torch.randperm(len(counted), generator=torch.Generator().manual_seed(0)) % GROUPS
+    units = torch.arange(len(counted))
+    if samples.groups is not None:
+        distinct, numbers = samples.groups[counted].unique(return_inverse=True)
+        units = numbers if len(distinct) >= GROUPS else units
+    order = torch.randperm(int(units.max()) + 1, generator=torch.Generator().manual_seed(0))
+    groups = order[units] % GROUPS
     labelled = Samples(torch.empty(len(samples), 0), None, None, samples.labels, samples.weights)
     rests = (counted[groups != group] for group in range(GROUPS))
     return [task.metrics(outputs[rest], labelled.take(rest)) for rest in rests]

@@ -7,7 +7,7 @@ from typing import Any
 
 from fastfm.training import plots
 from fastfm.training.metrics import TITLES
-from fastfm.training.standings import STANDARD_ERRORS, Entry, ranking_metric, summarise
+from fastfm.training.standings import Entry, ranking_metric, summarise
 from fastfm.training.storage import replacing
 
 
@@ -53,21 +53,16 @@ def as_text(entries: Sequence[Entry]) -> str:
         for name, *cells, standing in table
     ]
     over = f"mean +- standard deviation over {seeds} seeds" if seeds > 1 else "one seed"
-    notes = (
-        f"On {run.rows:,} {run.part} rows; {over}. Seconds are one seed's training.",
-        f"tied: its {TITLES[ranking_metric(done)]} is within {STANDARD_ERRORS} standard errors of "
-        "the best, so these rows cannot rank the two.",
-    )
+    notes = [f"On {run.rows:,} {run.part} rows; {over}. Seconds are one seed's training."]
+    if any(cells[-1] == "tied" for cells in table):
+        metric = TITLES[ranking_metric(done)]
+        notes.append(f"tied: these rows and seeds cannot tell its {metric} from the best.")
     return "\n".join([*lines, "", *notes, *failures])
 
 
 def _with_spread(mean: float | None, spread: float | None) -> str:
     if mean is None:
         return "-"
-    return f"{mean:#.4g}" if spread is None else f"{mean:#.4g} +- {spread:{_like(mean)}}"
-
-
-def _like(mean: float) -> str:
-    """A format with the decimals that the mean shows."""
-    shown = f"{mean:#.4g}"
-    return ".1e" if "e" in shown else f".{len(shown.partition('.')[2])}f"
+    shown = f"{mean:#.4g}".rstrip(".")
+    like_mean = ".1e" if "e" in shown else f".{len(shown.partition('.')[2])}f"
+    return shown if spread is None else f"{shown} +- {spread:{like_mean}}"

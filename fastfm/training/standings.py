@@ -11,7 +11,8 @@ from fastfm.training.metrics import Metrics
 
 # The scored rows fall into so many groups, for a jackknife.
 GROUPS = 20
-STANDARD_ERRORS = 2
+# How often a table of equally good models may call any of them behind.
+FALSE_ALARMS = 0.05
 
 
 @dataclass(frozen=True)
@@ -83,22 +84,29 @@ def _standing(entry: Entry, done: Sequence[Entry]) -> str:
     best = pick(done, key=lambda other: other.over_seeds(metric).mean())
     if entry is best:
         return "best"
-    gap = abs(entry.over_seeds(metric).mean() - best.over_seeds(metric).mean())
-    return "behind" if gap > STANDARD_ERRORS * _standard_error(entry, best, metric) else "tied"
+    return "behind" if _differ(entry, best, metric, len(done)) else "tied"
 
 
-def _standard_error(a: Entry, b: Entry, metric: str) -> float:
-    """Of the gap between two means: from the seeds, and from which rows were scored.
+def _differ(a: Entry, b: Entry, metric: str, models: int) -> bool:
+    """The test of Games and Howell, which allows for the best having been picked among several.
 
-    Both models score the same rows, so it is their gap that the jackknife follows.
+    The gap varies with the seeds and with the rows. Both models score the same rows, so it is their
+    gap that the jackknife follows.
     """
+    from scipy.stats import studentized_range
+
     left_out = [
         np.array([[x[metric] for x in run.without_group] for run in entry.runs], float).mean(0)
         for entry in (a, b)
     ]
-    if not len(left_out[0]):
-        return math.inf
-    variance = (GROUPS - 1) * np.var(left_out[0] - left_out[1])
-    if len(a.runs) > 1:
-        variance += sum(entry.over_seeds(metric).var(ddof=1) / len(entry.runs) for entry in (a, b))
-    return math.sqrt(variance)
+    gaps, seeds = left_out[0] - left_out[1], [entry.over_seeds(metric) for entry in (a, b)]
+    if not len(gaps) or np.isnan(gaps).any():  # too few rows, or too few of one label
+        return False
+    # Each variance, with its degrees of freedom.
+    parts = [((GROUPS - 1) * gaps.var(), GROUPS - 1)]
+    parts += [(x.var(ddof=1) / len(x), len(x) - 1) for x in seeds if len(x) > 1]
+    variance, gap = sum(part for part, _ in parts), abs(seeds[0].mean() - seeds[1].mean())
+    if not variance:
+        return bool(gap)
+    freedom = 1 / sum((part / variance) ** 2 / count for part, count in parts)
+    return bool(studentized_range.sf(gap / math.sqrt(variance / 2), models, freedom) < FALSE_ALARMS)

@@ -43,8 +43,9 @@ def _check_memory(recipe: Recipe, coding: Coding, device: torch.device) -> None:
     """The system would grant the memory, and then kill the process for using it."""
     with torch.random.fork_rng([]):
         tables = Predictor.build(recipe, coding, rows=1).model.tables()
-    # The best epoch's weights stay on the host. The CPU adds the current ones, and Adam's moments.
-    copies = 4 if device.type == "cpu" else 1
+    # The best epoch's weights stay on the host. The CPU adds the current ones, Adam's two moments,
+    # and with L2 a dense gradient.
+    copies = 4 + bool(recipe.settings.l2) if device.type == "cpu" else 1
     needed = copies * coding.encoder.rows * sum(table.nbytes for table in tables)
     available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > available:

@@ -9,10 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from data_cases import clicks, write
 
+from fastfm.data.samples import Samples
 from fastfm.training import compare, job, start
 from fastfm.training.standings import GROUPS, Entry, Run, summarise
+from fastfm.training.tasks import Regression
 
 ROWS = Path("rows.csv")
 PAPERS = Path(__file__).parents[2] / "benchmarks" / "papers"
@@ -63,9 +66,7 @@ def test_every_model_and_seed_gets_the_same_rows_read_once(cli, monkeypatch):
 
 def test_text_csv_and_plot(cli):
     options = "--models", "lr,fm", "--epochs", 10, "--csv", "out.csv", "--plot", "out.svg"
-    header, lr, fm, _, note, _ = cli.run(
-        "compare", write(ROWS, clicks(1000)), *options
-    ).splitlines()
+    header, lr, fm, _, note = cli.run("compare", write(ROWS, clicks(1000)), *options).splitlines()
     rows = csv_rows("out.csv")
     assert header.split() == ["model", "dim", "AUC", "log", "loss", "parameters", "seconds"]
     assert lr.split()[:4] == ["lr", "-", f"{float(rows[0]['auc']):.4f}", "+-"]
@@ -93,7 +94,21 @@ def test_scored_rows_of_one_label_are_ranked_by_log_loss(cli, count):
     rows = compared(cli, *options)
     assert [row["auc"] for row in rows] == [None, None]
     assert min(rows, key=lambda row: row["logloss"])["standing"] == "best"
-    assert "its log loss is within" in cli.run("compare", *options, *QUICK)
+    assert count > 1 or "cannot tell its log loss" in cli.run("compare", *options, *QUICK)
+
+
+def test_one_positive_row_ranks_nothing(cli):
+    table = sorted(clicks(60), key=lambda row: row["click"])
+    test = write(Path("test.csv"), [*table[:25], table[-1]])
+    rows = compared(cli, write(ROWS, clicks()), "--test", test, "--models", "lr,fm", "--seeds", 2)
+    assert sorted(row["standing"] for row in rows) == ["best", "tied"]
+
+
+def test_a_groups_rows_are_left_out_together():
+    groups = torch.arange(GROUPS).repeat(5) * 7
+    samples = Samples(torch.empty(0), None, None, groups.eq(7).float(), groups=groups)
+    found = compare._without_each_group(Regression(0, 1), torch.zeros(len(groups)), samples)
+    assert sum(metrics["rmse"] == 0 for metrics in found) == 1
 
 
 @pytest.mark.parametrize(
@@ -156,21 +171,24 @@ def test_bad_input_ends_the_run_before_any_training(cli, capsys, monkeypatch):
         assert cause in capsys.readouterr().err
 
 
-def test_equal_models_are_seldom_told_apart_and_unequal_ones_are():
+@pytest.mark.parametrize(("seed_noise", "row_noise"), [(0.05, 0), (0, 1), (0.05, 1)])
+def test_equal_models_are_seldom_told_apart_and_unequal_ones_are(seed_noise, row_noise):
     rng = np.random.default_rng(0)
 
-    def entry(losses):
-        groups = losses.reshape(GROUPS, -1)
-        rests = [{"logloss": np.delete(groups, g, 0).mean()} for g in range(GROUPS)]
-        return Entry("m", 1, [Run("test", 400, {"logloss": losses.mean()}, rests, {}, 1, 1, 1.0)])
+    def run(losses):
+        rests = (losses.sum() - losses.reshape(GROUPS, -1).sum(1)) / (400 - 400 // GROUPS)
+        return Run(
+            "test", 400, {"logloss": losses.mean()}, [{"logloss": x} for x in rests], {}, 1, 1, 1
+        )
 
-    def share_told_apart(gap):
-        shared, noise = 10 * rng.normal(size=(200, 1, 400)), rng.normal(size=(200, 2, 400))
-        tables = (summarise([entry(a), entry(b + gap)]) for a, b in shared + noise)
-        return np.mean(["behind" in (a["standing"], b["standing"]) for a, b in tables])
+    def standings(gaps):
+        shared = 10 * rng.normal(size=400)
+        models = (shared + gap + row_noise * rng.normal(size=400) for gap in gaps)
+        runs = ([run(losses + seed_noise * rng.normal()) for _ in range(3)] for losses in models)
+        return [row["standing"] for row in summarise([Entry("m", 1, each) for each in runs])]
 
-    assert 0.02 < share_told_apart(0) < 0.11
-    assert share_told_apart(0.3) > 0.95
+    assert sum("behind" in standings([0] * 4) for _ in range(40)) <= 5
+    assert standings([0, 1, 1, 1]) == ["best", "behind", "behind", "behind"]
 
 
 @pytest.mark.parametrize(
