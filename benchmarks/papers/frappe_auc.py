@@ -21,8 +21,8 @@ PUBLISHED = {
     "deepfm": 0.9842,
     "fifm": None,
 }
-# Each is a dim, the model's options, and the trainer's settings. Batch norm undoes the shrinking of an
-# MLP's input, so the deep models bear a far stronger L2.
+# Each is a dim, the model's options, and the trainer's settings. Batch norm undoes the shrinking
+# of an MLP's input, so the deep models bear a far stronger L2.
 SHALLOW = [(16, {}, {}), (16, {}, {"l2": 2e-5}), (16, {}, {"l2": 1e-4}), (32, {}, {"l2": 1e-4})]
 DEEP = [
     (16, {}, {"lr": 0.003, "l2": 1e-3}),
