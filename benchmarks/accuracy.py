@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
@@ -18,6 +17,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from fastfm.data.splits import PARTS, TEST, TRAINING, VALIDATION, split
+from fastfm.distributed.ranks import Ranks
 from fastfm.training.dataset import Plan
 from fastfm.training.job import Paths, train_and_test
 
@@ -62,8 +62,8 @@ def logistic_aucs(name: str, folder: Path, seed: int) -> list[float]:
 
 
 def our_auc(name: str, folder: Path, seed: int, model: str) -> float:
-    paths, cpu = Paths(folder / FILES[name]), torch.device("cpu")
-    return train_and_test(paths, Plan(seed=seed), model, None, {}, cpu).test["auc"]
+    paths = Paths(folder / FILES[name])
+    return train_and_test(paths, Plan(seed=seed), model, None, {}, Ranks()).test["auc"]
 
 
 def main() -> None:

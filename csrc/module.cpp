@@ -253,6 +253,10 @@ PYBIND11_MODULE(FASTFM_MODULE, m) {
       .def_property_readonly("row_count", &RowMerge::row_count)
       .def("list_rows", [](const RowMerge& merge,
                            handle rows) { merge.list_rows(Tensor(rows).data<int64_t>()); })
+      .def("number_entries",
+           [](const RowMerge& merge, handle numbers) {
+             merge.number_entries(Tensor(numbers).data<int64_t>());
+           })
       .def("sum", [](const RowMerge& merge, handle values, handle sums) {
         const Tensor source(values);
         without_gil(&RowMerge::sum, merge, source.float_dtype(), source.data(), source.size(1),

@@ -102,6 +102,14 @@ void RowMerge::list_rows(int64_t* rows) const {
   }
 }
 
+void RowMerge::number_entries(int64_t* numbers) const {
+  for (int64_t part = 0; part < parts(); ++part) {
+    for (int64_t i = first_entry_[part]; i < first_entry_[part + 1]; ++i) {
+      numbers[places_[i]] = first_row_[part] + numbers_[i];
+    }
+  }
+}
+
 void RowMerge::sum(DType dtype, const void* values, int64_t dim, void* sums) const {
   if (dim == 0) return;
   with_wide_dtype(dtype, [&](auto element) {

@@ -21,6 +21,9 @@ class RowMerge {
   // rows: [row_count], in no particular order.
   void list_rows(int64_t* rows) const;
 
+  // numbers: [entries], each one's place among those rows.
+  void number_entries(int64_t* numbers) const;
+
   // values: [entries, dim]; sums: [row_count, dim]. The dtype is float32 or float64.
   void sum(DType dtype, const void* values, int64_t dim, void* sums) const;
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fastfm import compat, layers, ops, optim, reference
+from fastfm import compat, distributed, layers, ops, optim, reference
 from fastfm.compat import convert, patch
 from fastfm.models import (
     AFM,
@@ -48,6 +48,7 @@ __all__ = [
     "WideDeep",
     "compat",
     "convert",
+    "distributed",
     "layers",
     "load",
     "ops",

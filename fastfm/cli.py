@@ -22,6 +22,7 @@ from fastfm.training.coding import Roles, find_label
 from fastfm.training.compare import candidates_of, compare
 from fastfm.training.dataset import Plan
 from fastfm.training.job import Paths, load_dataset, train_and_test
+from fastfm.training.launch import joined
 from fastfm.training.metrics import format_metrics
 from fastfm.training.predictor import Predictor
 from fastfm.training.progress import showing_progress
@@ -81,15 +82,20 @@ def _plan(options: argparse.Namespace) -> Plan:
 
 
 def _train(options: argparse.Namespace) -> None:
-    outcome = train_and_test(
-        Paths(options.file, **_picked(options, "valid", "test", "init", "cache", "out", "plot")),
-        _plan(options),
-        options.model,
-        options.dim,
-        _picked(options, *SETTINGS),
-        choose_device(options.device),
-        options.resume,
-    )
+    with joined(options.device) as ranks:
+        outcome = train_and_test(
+            Paths(
+                options.file, **_picked(options, "valid", "test", "init", "cache", "out", "plot")
+            ),
+            _plan(options),
+            options.model,
+            options.dim,
+            _picked(options, *SETTINGS),
+            ranks,
+            options.resume,
+        )
+        if ranks.rank:
+            return
     if options.json:
         print(json.dumps(vars(outcome)))
         return

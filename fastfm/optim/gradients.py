@@ -61,13 +61,22 @@ def merged_gradients(parameters: Iterable[Tensor], for_update: bool = False) -> 
 
 def total_norm(gradients: Sequence[Gradient], order: float = 2.0) -> Tensor:
     """The norm of all gradients as one vector, in float32 or wider, on the first one's device."""
-    filled = [gradient.values for gradient in gradients if gradient.values.numel()]
-    if not filled:
-        return torch.zeros((), device=gradients[0].values.device if gradients else "cpu")
-    norms = [torch.linalg.vector_norm(x, order, dtype=sum_dtype(x.dtype)) for x in filled]
+    norms = [_norm(gradient, order) for gradient in gradients] or [torch.zeros(())]
     norm: Tensor = torch.linalg.vector_norm(
         torch.stack([part.to(norms[0].device) for part in norms]), order
     )
+    return norm
+
+
+def _norm(gradient: Gradient, order: float) -> Tensor:
+    """Of a sharded table, that of all ranks' parts, or each would clip by another amount."""
+    values, group = gradient.values, getattr(gradient.parameter, "spread_over", None)
+    filled = values if values.numel() else values.new_zeros(1)
+    norm: Tensor = torch.linalg.vector_norm(filled, order, dtype=sum_dtype(values.dtype))
+    if group is not None:
+        parts = [torch.empty_like(norm) for _ in range(group.size())]
+        torch.distributed.all_gather(parts, norm, group)
+        norm = torch.linalg.vector_norm(torch.stack(parts), order)
     return norm
 
 

@@ -55,8 +55,11 @@ def cached(
             for part, samples in dataset.parts.items()
         }
         storage.write(partial / INDEX, "cache", tree, arrays | {"former_rows": dataset.former_rows})
-        if not folder.exists():  # Another run may have been faster.
+        try:
             partial.rename(folder)
+        except OSError:
+            if not folder.exists():  # Otherwise another run, or rank, was faster.
+                raise
     return dataset
 
 

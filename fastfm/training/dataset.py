@@ -1,6 +1,7 @@
 """From sources to encoded samples: split the rows, fit the encoder on those to train, encode."""
 
 import io
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,7 @@ from fastfm.data.sparse_encoder import SparseEncoder
 from fastfm.data.splits import PARTS, TRAINING, read_times, split
 from fastfm.data.store import NewFile, SampleWriter, spill
 from fastfm.data.table_encoder import TableEncoder, choose_columns
+from fastfm.training import storage
 from fastfm.training.coding import Coding, Roles, find_label
 from fastfm.training.task_choice import choose_task
 from fastfm.training.tasks import Task
@@ -47,6 +49,11 @@ class Dataset:
     coding: Coding
     parts: dict[str, Samples]
     former_rows: Array
+
+    def checksum(self) -> int:
+        tree, arrays = self.coding.state()
+        samples = (x.numpy() for part in self.parts.values() for x in part.tensors.values())
+        return storage.checksum(json.dumps(tree), [*arrays.values(), *samples])
 
     def describe(self) -> list[str]:
         sizes = (f"{len(samples):,} {part} rows" for part, samples in self.parts.items())

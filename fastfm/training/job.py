@@ -5,16 +5,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
-
 from fastfm.data.files import open_file
 from fastfm.data.frames import from_columns
 from fastfm.data.splits import TEST, TRAINING, VALIDATION
 from fastfm.data.store import NewFile
 from fastfm.data.synthetic import synthetic_clicks
+from fastfm.distributed.ranks import Ranks
 from fastfm.training import plots, storage
 from fastfm.training.cache import cached, nameless_file
-from fastfm.training.checkpoint import Checkpoint
+from fastfm.training.checkpoint import Checkpoint, ShardedCheckpoint
 from fastfm.training.dataset import Dataset, Plan, prepare
 from fastfm.training.labels import label_name
 from fastfm.training.metrics import Metrics
@@ -48,14 +47,18 @@ class Paths:
     def checkpoint(self) -> Path | None:
         return self.out and Path(f"{self.out}.checkpoint")
 
-    def check(self, resume: bool = False) -> None:
+    def check(self, resume: bool = False, sharded: bool = False) -> None:
         if self.train is None and self.data:
             raise ValueError("--valid and --test need a training file too")
         if resume and self.out is None:
             raise ValueError("--resume needs the --out of the run to go on with")
+        if self.checkpoint and self.checkpoint.exists() and self.checkpoint.is_dir() != sharded:
+            how = "without torchrun" if sharded else "under torchrun, on any number of ranks"
+            raise ValueError(f"{self.checkpoint} can go on only {how}; or delete it")
         taken = list(self.data.values())
         for path in filter(None, (self.out, self.checkpoint, self.plot, self.csv)):
-            storage.check_writable(path)
+            if not (sharded and path == self.checkpoint):
+                storage.check_writable(path)
             if any(path.resolve() == other.resolve() for other in taken):
                 raise ValueError(f"{path} is in use by this run; name another file to write")
             taken += [path, *filter(None, [self.init])]
@@ -76,22 +79,27 @@ def train_and_test(
     model: str | None,
     dim: int | None,
     settings: dict[str, float | None],
-    device: torch.device,
+    ranks: Ranks,
     resume: bool = False,
 ) -> Outcome:
     """A setting of None is the recipe's."""
-    paths.check(resume)
+    sharded = ranks.group is not None
+    paths.check(resume, sharded)
     earlier = None if paths.init is None else Predictor.load(paths.init)
     if earlier is not None:
         _check_continues(earlier, plan, model, dim)
     recipe = earlier.recipe() if earlier else RECIPES[model or "nfm"]
     recipe = recipe.changed(dim, {}, **settings)
     dataset = load_dataset(paths, plan, recipe, earlier)
-    predictor, trainer = start(dataset, recipe, earlier, plan.seed, device)
+    if sharded and len(set(ranks.each(dataset.checksum()))) > 1:
+        raise ValueError("the ranks read different rows; each needs the same files, whole")
+    predictor, trainer = start(dataset, recipe, earlier, plan.seed, ranks.device, sharded)
 
     checkpoint = None
     if paths.checkpoint is not None:
-        checkpoint = Checkpoint.of(paths.checkpoint, dataset, recipe, trainer)
+        checkpoint = (ShardedCheckpoint if sharded else Checkpoint).of(
+            paths.checkpoint, dataset, recipe, trainer
+        )
         if resume:
             checkpoint.restore(trainer)
     parts, task, progress = dataset.parts, dataset.coding.task, trainer.progress
@@ -102,14 +110,15 @@ def train_and_test(
     if paths.out is not None and checkpoint:
         predictor.save(paths.out)
         log.info(f"saved {paths.out}")
-        if trainer.has_converged:
-            checkpoint.path.unlink(missing_ok=True)
+        if trainer.has_converged and ranks.rank == 0:
+            checkpoint.remove()
     if paths.plot is not None:
         importance = {}
         if fields := dataset.coding.encoder.fields:
             rises = field_importance(predictor.model, task, parts[VALIDATION])
             importance = dict(zip(fields, rises.tolist(), strict=True))
-        plots.draw(paths.plot, progress, importance)
+        if ranks.rank == 0:
+            plots.draw(paths.plot, progress, importance)
     return Outcome(progress.best_valid, test, progress.samples / progress.seconds)
 
 

@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 from fastfm import optim
 from fastfm.data.samples import Samples
+from fastfm.distributed.ranks import ranks_of
 from fastfm.models import Model
 from fastfm.training import loader
 from fastfm.training.metrics import format_metrics
@@ -54,7 +55,7 @@ class Trainer:
         self.progress = Progress()
         self.best_weights: dict[str, Tensor] = {}
         self._step: TrainStep | None = None
-        linear = model.linear.weight if model.has_linear_table else None
+        linear = next(model.linear.parameters()) if model.has_linear_table else None
         tables = set(model.tables())
         others = [parameter for parameter in model.parameters() if parameter not in tables]
         groups = [
@@ -64,7 +65,8 @@ class Trainer:
             [parameter for parameter in others if parameter.ndim <= 1],
         ]
         self.optimizer = optim.Adam([{"params": group} for group in groups], lr=settings.lr)
-        if settings.l2 is None and sum(map(torch.numel, tables)) > SMALL_TABLE_NUMBERS:
+        numbers = sum(ranks_of(model).each(sum(map(torch.numel, tables))))
+        if settings.l2 is None and numbers > SMALL_TABLE_NUMBERS:
             self.settings = replace(settings, l2=0.0)
         self._first_weights = (
             copy.deepcopy(model.state_dict()) if self.settings.l2 is None else None
@@ -116,15 +118,15 @@ class Trainer:
     def compete_with_start(self, valid: Samples) -> None:
         """Makes the model as it is now epoch 0."""
         self.progress.valid_before = evaluate(self.model, self.task, valid)
-        self._keep_weights()
+        self.keep_weights()
 
     def _validate(self, valid: Samples) -> None:
         metrics = evaluate(self.model, self.task, valid)
         self.progress.judge(metrics, self.task, len(valid), self.settings)
         if self.progress.best_epoch == self.progress.epochs:
-            self._keep_weights()
+            self.keep_weights()
 
-    def _keep_weights(self) -> None:
+    def keep_weights(self) -> None:
         for name, weight in self.model.state_dict().items():
             if name not in self.best_weights:
                 self.best_weights[name] = torch.empty_like(weight, device="cpu")
@@ -158,6 +160,7 @@ class Trainer:
 
     def _epoch(self, train: Samples) -> None:
         progress, device, rows = self.progress, self.model.bias.device, len(train)
+        ranks = ranks_of(self.model)
         size = min(self.settings.batch_size or self._even_batch_size(rows), rows)
         total = torch.zeros((), dtype=torch.float64, device=device)
         start, epoch = time.perf_counter(), progress.epochs + 1
@@ -168,7 +171,10 @@ class Trainer:
         step = self._step = self._step or TrainStep(self.model, self.optimizer, self.task.loss)
         self.model.train()
         with seeded(device, self.seed, epoch) as seed, torch.enable_grad():
-            order = loader.shuffled(rows, size, torch.Generator().manual_seed(seed))
+            generator = torch.Generator().manual_seed(seed)
+            order = map(ranks.share, loader.shuffled(rows, size, generator))
+            if ranks.rank:  # All ranks shuffle alike, but each drops out by itself.
+                torch.manual_seed(seed + ranks.rank)
             # The bar shows only on a terminal, and only if the epoch is slow.
             quiet = None if log.isEnabledFor(logging.INFO) else True
             bar = tqdm(
@@ -178,12 +184,14 @@ class Trainer:
             for i, batch in enumerate(loader.batches(train, bar, device), 1):
                 weight = None if batch.weights is None else batch.weights / unit
                 loss = step(*batch.inputs, target=batch.labels, weight=weight)
-                total.add_(loss, alpha=len(batch))
+                if len(batch):
+                    total.add_(loss, alpha=len(batch))
                 while unused:
                     norm, momentum = unused.pop()
                     norm.momentum = momentum
-                if i % STEPS_BETWEEN_CHECKS == 0 and not total.isfinite():
+                if i % STEPS_BETWEEN_CHECKS == 0 and not ranks.sum(total).isfinite():
                     break
+        total = ranks.sum(total)
         if not total.isfinite():
             raise FloatingPointError(DIVERGED)
         progress.losses.append(float(total) / rows)

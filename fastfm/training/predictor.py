@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from fastfm.data.parallel import in_parallel
 from fastfm.data.rows import Array, Source, quoted
 from fastfm.data.samples import Samples
+from fastfm.distributed import whole_state_dict
+from fastfm.distributed.ranks import ranks_of
 from fastfm.layers import FieldEmbedding
 from fastfm.models import MODELS, Model
 from fastfm.training import storage
@@ -91,8 +93,14 @@ class Predictor:
         return self.coding.task.metrics(outputs, Samples(torch.empty(0), None, None, **joined))
 
     def save(self, path: Path) -> None:
+        ranks = ranks_of(self.model)
+        weights = self.model.state_dict() if ranks.group is None else whole_state_dict(self.model)
+        with ranks.together():
+            if ranks.rank == 0:
+                self._write(path, weights)
+
+    def _write(self, path: Path, weights: dict[str, Tensor]) -> None:
         tree, arrays = self.coding.state()
-        weights = self.model.state_dict()
         weights |= {name: weights[name][: self.coding.encoder.rows] for name in self.tables}
         model = {"name": self.name, "dim": self.dim, "options": self.options}
         tree["pace"] = asdict(self.pace) if self.pace else None

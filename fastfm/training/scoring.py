@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fastfm.data.samples import Samples
+from fastfm.distributed.ranks import ranks_of
 from fastfm.layers import FieldAttention, FieldAwareEmbedding, PairAttention
 from fastfm.models import PNN
 from fastfm.models.base import Model, PairModel
@@ -29,11 +30,17 @@ def fitting(model: Model, batch_size: int) -> int:
 
 @torch.no_grad()
 def outputs_of(model: Model, samples: Samples) -> Tensor:
-    """[B], on the CPU."""
+    """[B], on the CPU. Ranks share the work, and each gets all outputs."""
     model.eval()
-    order = loader.in_order(len(samples), fitting(model, BATCH_SIZE))
-    batches = loader.batches(samples, order, model.bias.device)
-    outputs = torch.cat([model(*batch.inputs) for batch in batches])[: len(samples)].cpu()
+    ranks, size = ranks_of(model), fitting(model, BATCH_SIZE)
+    order = map(ranks.share, loader.in_order(len(samples), size))
+    batches = zip(
+        loader.batches(samples, order, model.bias.device),
+        loader.in_order(len(samples), size),
+        strict=True,
+    )
+    parts = [ranks.join(model(*batch.inputs), len(whole)) for batch, whole in batches]
+    outputs = torch.cat(parts)[: len(samples)].cpu()
     if not outputs.isfinite().all():
         raise FloatingPointError(DIVERGED)
     return outputs

@@ -2,12 +2,16 @@
 
 import logging
 import os
+from contextlib import nullcontext
 
 import torch
 
 from fastfm.data.splits import TRAINING, VALIDATION
+from fastfm.distributed import shard
+from fastfm.distributed.ranks import ranks_of
 from fastfm.training.coding import Coding
 from fastfm.training.dataset import Dataset
+from fastfm.training.launch import machines
 from fastfm.training.loop import Trainer, seeded
 from fastfm.training.predictor import Predictor
 from fastfm.training.recipes import Recipe
@@ -16,23 +20,31 @@ log = logging.getLogger(__name__)
 
 
 def start(
-    dataset: Dataset, recipe: Recipe, earlier: Predictor | None, seed: int, device: torch.device
+    dataset: Dataset,
+    recipe: Recipe,
+    earlier: Predictor | None,
+    seed: int,
+    device: torch.device,
+    sharded: bool = False,
 ) -> tuple[Predictor, Trainer]:
-    """Weights are drawn on the CPU, so that every device starts alike."""
+    """Weights are drawn on the CPU, so that every device starts alike; or if sharded, in place."""
     coding = dataset.coding
     _check_memory(recipe, coding, device)
-    with seeded(torch.device("cpu"), seed):
+    with seeded(device if sharded else torch.device("cpu"), seed):
         if earlier is None:
-            predictor = Predictor.build(recipe, coding)
-            predictor.start_at(coding.task.baseline(dataset.parts[TRAINING]))
+            with torch.device("meta") if sharded else nullcontext():
+                predictor = Predictor.build(recipe, coding)
         else:
             predictor, earlier.coding = earlier, coding
             predictor.add_rows(dataset.former_rows)
             log.info(f"{len(dataset.former_rows):,} new values get rows of their own")
+        model = shard(predictor.model, device=device) if sharded else predictor.model.to(device)
+    if earlier is None:
+        predictor.start_at(coding.task.baseline(dataset.parts[TRAINING]))
     for line in dataset.describe():
         log.info(line)
-    model = predictor.model.to(device)
-    log.info(f"{type(model).__name__} on {device}, for {coding.task.describe()}")
+    place = f"{device.type} in {ranks_of(model).size} ranks" if sharded else device
+    log.info(f"{type(model).__name__} on {place}, for {coding.task.describe()}")
     trainer = Trainer(model, coding.task, recipe.settings, seed)
     if earlier is not None and VALIDATION in dataset.parts:
         trainer.compete_with_start(dataset.parts[VALIDATION])
@@ -46,7 +58,7 @@ def _check_memory(recipe: Recipe, coding: Coding, device: torch.device) -> None:
     # The best epoch's weights stay on the host. The CPU adds the current ones, Adam's two moments,
     # and with L2 a dense gradient.
     copies = 4 + bool(recipe.settings.l2) if device.type == "cpu" else 1
-    needed = copies * coding.encoder.rows * sum(table.nbytes for table in tables)
+    needed = copies * coding.encoder.rows * sum(table.nbytes for table in tables) / machines()
     available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > available:
         raise ValueError(

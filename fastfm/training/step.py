@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
+from fastfm.distributed.ranks import ranks_of
 from fastfm.ops.checks import FLOATS, check_tensor, whole, wrong_shape
 from fastfm.optim.base import RowOptimizer, parameters_of
 from fastfm.training.graphs import GraphCache
@@ -49,7 +50,8 @@ class TrainStep:
             if weight.shape != target.shape[:1]:
                 raise wrong_shape("weight", weight, f"[B] = {list(target.shape[:1])}")
         optimizer = self.optimizer
-        if not (self.graphs.suits(target) and isinstance(optimizer, RowOptimizer)):
+        replays = self.graphs.suits(target) and ranks_of(self.model).group is None
+        if not (replays and isinstance(optimizer, RowOptimizer)):
             return self._run(inputs, keywords, target, weight)
 
         optimizer.refresh_device_settings()
@@ -109,7 +111,7 @@ class TrainStep:
         target: Tensor,
         weight: Tensor | None,
     ) -> Tensor:
-        if target.shape[:1] == (0,):
+        if target.shape[:1] == (0,) and ranks_of(self.model).group is None:
             raise ValueError("the batch is empty, so it has no loss")
         logits = self.model(*inputs, **keywords)
         if weight is None:

@@ -1,0 +1,106 @@
+"""The collectives that sharded models use. Without a group, each one does nothing."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+
+
+class RankLostError(ConnectionError):
+    """Another rank ended, or did not answer within the process group's timeout."""
+
+
+@dataclass
+class Ranks:
+    """Every rank must make the same calls in the same order. Tensors are on `device`."""
+
+    group: Any = None
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 (it is immutable)
+    sent_bytes: int = 0  # by `exchange`, to other ranks
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.group is None else dist.get_rank(self.group)
+
+    @property
+    def size(self) -> int:
+        return 1 if self.group is None else dist.get_world_size(self.group)
+
+    def share(self, index: Tensor) -> Tensor:
+        """This rank's part of a batch."""
+        return index.tensor_split(self.size)[self.rank]
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.group is None:
+            return tensor
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        with self.talking():
+            dist.all_reduce(total, group=self.group)
+        return total
+
+    def copy_from_first(self, tensor: Tensor) -> None:
+        with self.talking():
+            dist.broadcast(tensor, group=self.group, group_src=0)
+
+    def exchange(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Sends each rank its run of rows, and returns the runs that come back, in rank order."""
+        incoming = rows.new_empty(sum(received), *rows.shape[1:])
+        with self.talking():
+            dist.all_to_all_single(incoming, rows.contiguous(), [*received], [*sent], self.group)
+        self.sent_bytes += rows.nbytes // max(len(rows), 1) * (len(rows) - sent[self.rank])
+        return incoming
+
+    def join(self, share: Tensor, count: int) -> Tensor:
+        """Undoes `share`, for a batch of that many, on every rank."""
+        if self.group is None:
+            return share
+        sizes = [len(part) for part in torch.empty(count, 0).tensor_split(self.size)]
+        return self.exchange(torch.cat([share] * self.size), [len(share)] * self.size, sizes)
+
+    def each(self, value: Any) -> list[Any]:
+        """Every rank's value."""
+        values = [value] * self.size
+        if self.group is not None:
+            with self.talking():
+                dist.all_gather_object(values, value, self.group)
+        return values
+
+    def raise_any(self, error: Exception | None) -> None:
+        """If some rank has an error, all raise it."""
+        errors = self.each(error)
+        if error is not None:
+            raise error
+        for rank, other in enumerate(errors):
+            if other is not None:
+                raise type(other)(f"on rank {rank}: {other}")
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """For work without collectives that may fail on one rank alone, such as writing a file."""
+        try:
+            yield
+        except (OSError, TypeError, ValueError) as error:
+            self.raise_any(error)
+        else:
+            self.raise_any(None)
+
+    @contextmanager
+    def talking(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:  # Gloo has no class of its own.
+            if not re.search("connection|broken pipe|timed out|timeout", str(error), re.IGNORECASE):
+                raise
+            raise RankLostError(
+                f"rank {self.rank} lost another rank, which has ended or did not answer in time"
+            ) from error
+
+
+def ranks_of(model: nn.Module) -> Ranks:
+    ranks: Ranks = getattr(model, "ranks", None) or Ranks()
+    return ranks

@@ -1,0 +1,89 @@
+"""`fastfm train` under the real torchrun."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from data_cases import clicks, write
+from rank_cases import LOOPBACK
+
+from fastfm.cli import main
+
+ROWS = Path("rows.csv")
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def torchrun(size, *options, device="cpu", status=0):
+    launch = f"--nproc-per-node={size}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
+    command = sys.executable, "-m", "torch.distributed.run", *launch, "--local-addr=127.0.0.1"
+    options = "-m", "fastfm", "train", "--json", "--device", device, *map(str, options)
+    environment = {**os.environ, **LOOPBACK, "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(
+        [*command, *options], env=environment, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == status, done.stderr
+    return None if status else json.loads(done.stdout), done.stderr
+
+
+def alone(capsys, *options):
+    assert main([*map(str, options), "--json", "--device", "cpu"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_train_save_and_resume_on_more_ranks(capsys):
+    test = write(Path("test.csv"), clicks(101, 1))
+    options = write(ROWS, clicks()), "--test", test, "--weight", "id", "--group", "user"
+    options += "--out", "m", "--cache", "cache", "--batch-size", 64, "--l2", 0
+    _, log = torchrun(2, *options, "--epochs", 2)
+    assert log.count("train loss") == 2
+    assert main(["train", *map(str, options), "--resume"]) == 1
+    assert "can go on only under torchrun" in capsys.readouterr().err
+
+    result, log = torchrun(3, *options, "--resume", "--plot", "plot.png")
+    assert log.count("going on after epoch 2") == 1
+    assert result["test"]["auc"] > 0.95
+    from_file = alone(capsys, "evaluate", "m", test, "--weight", "id", "--group", "user")
+    assert from_file == pytest.approx(result["test"], rel=1e-4)
+    assert sorted(os.listdir()) == ["cache", "m", "plot.png", "rows.csv", "test.csv"]
+
+
+def test_training_on_from_a_model_file_gives_what_one_process_does(capsys):
+    alone(capsys, "train", write(ROWS, clicks()), "--model", "fm", "--epochs", 1, "--out", "m")
+    # The last batch has one row, so one rank gets none.
+    options = write(ROWS, clicks(402, 1, range(10))), "--init", "m", "--batch-size", 17
+    together, _ = torchrun(2, *options, "--epochs", 3, "--out", "new")
+    for part, metrics in alone(capsys, "train", *options, "--epochs", 3).items():
+        assert part == "samples_per_second" or together[part] == pytest.approx(metrics, rel=1e-3)
+
+
+def test_a_bad_file_ends_the_run_with_its_cause():
+    _, log = torchrun(2, write(ROWS, "a,label\n1,0\n2\n"), status=1)
+    assert "fastfm: rows.csv" in log
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_one_rank_on_the_gpu(capsys):
+    options = write(ROWS, clicks()), "--test", ROWS, "--out", "m"
+    torchrun(1, *options, "--epochs", 2, device="cuda")
+    result, _ = torchrun(1, *options, "--epochs", 6, "--resume", device="cuda")
+    assert result["test"]["auc"] > 0.95
+    assert alone(capsys, "evaluate", "m", ROWS) == pytest.approx(result["test"], rel=1e-3)
+
+
+@pytest.mark.skipif("FASTFM_DATA" not in os.environ, reason="FASTFM_DATA names no data folder")
+def test_frappe_on_two_ranks():
+    """test_accuracy.py asks the same of one process."""
+    folder = Path(os.environ["FASTFM_DATA"], "frappe")
+    rows, valid, test = (folder / f"{x}.libfm.xz" for x in ("train-rebuilt", "validation", "test"))
+    assert (
+        torchrun(2, rows, "--valid", valid, "--test", test, "--model", "fm")[0]["test"]["auc"]
+        >= 0.974
+    )
