@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import subprocess
+import sys
 import traceback
 from datetime import timedelta
 from tempfile import TemporaryDirectory
@@ -55,3 +57,12 @@ def on_ranks(size, function, *arguments, backend="gloo", timeout=60):
     errors = [str(result) for result in results if isinstance(result, RuntimeError)]
     assert not errors, "\n".join(errors)
     return results
+
+
+def under_torchrun(size, *arguments):
+    launch = f"--nproc-per-node={size}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
+    command = sys.executable, "-m", "torch.distributed.run", *launch, "--local-addr=127.0.0.1"
+    options = {"env": {**os.environ, **LOOPBACK, "OMP_NUM_THREADS": "1"}, "timeout": 300}
+    return subprocess.run(
+        [*command, *map(str, arguments)], capture_output=True, text=True, **options
+    )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from peer_cases import peer
+from rank_cases import under_torchrun
 
 ROOT = Path(__file__).parent.parent
 SNIPPETS = {
@@ -18,6 +19,11 @@ SNIPPETS = {
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names, code = {}, "\n".join(SNIPPETS[page])
+    if "init_process_group" in code:
+        Path("train.py").write_text(code)
+        done = under_torchrun(2, "train.py")
+        assert done.returncode == 0, done.stderr
+        return
     for module in re.findall(r"^(?:from|import) ((?:torchfm|deepctr|fuxictr|onnx)\S*)", code, re.M):
         peer(module)
     exec(compile(code, page, "exec"), names)

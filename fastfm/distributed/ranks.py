@@ -102,5 +102,5 @@ class Ranks:
 
 
 def ranks_of(model: nn.Module) -> Ranks:
-    ranks: Ranks = getattr(model, "ranks", None) or Ranks()
-    return ranks
+    ranks = vars(model).get("ranks")
+    return ranks if isinstance(ranks, Ranks) else Ranks()

@@ -50,7 +50,7 @@ class TrainStep:
             if weight.shape != target.shape[:1]:
                 raise wrong_shape("weight", weight, f"[B] = {list(target.shape[:1])}")
         optimizer = self.optimizer
-        replays = self.graphs.suits(target) and ranks_of(self.model).group is None
+        replays = self.graphs.suits(target) and not _spans_ranks(self.model)
         if not (replays and isinstance(optimizer, RowOptimizer)):
             return self._run(inputs, keywords, target, weight)
 
@@ -111,7 +111,7 @@ class TrainStep:
         target: Tensor,
         weight: Tensor | None,
     ) -> Tensor:
-        if target.shape[:1] == (0,) and ranks_of(self.model).group is None:
+        if target.shape[:1] == (0,) and ranks_of(self.model).group is None:  # Others may have some.
             raise ValueError("the batch is empty, so it has no loss")
         logits = self.model(*inputs, **keywords)
         if weight is None:
@@ -128,6 +128,12 @@ class TrainStep:
             )
         weighted = losses * weight.view(-1, *[1] * (losses.ndim - 1))
         return weighted.sum() if reduction == "sum" else weighted.mean()
+
+
+def _spans_ranks(model: nn.Module) -> bool:
+    """Ranks would capture at different steps, since each goes by its own batches' shapes."""
+    is_replica = isinstance(model, nn.parallel.DistributedDataParallel)
+    return is_replica or ranks_of(model).group is not None
 
 
 def _unreduced(loss_fn: LossFunction) -> tuple[LossFunction, object]:

@@ -2,14 +2,12 @@
 
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from data_cases import clicks, write
-from rank_cases import LOOPBACK
+from rank_cases import under_torchrun
 
 from fastfm.cli import main
 
@@ -22,13 +20,7 @@ def in_a_folder(tmp_path, monkeypatch):
 
 
 def torchrun(size, *options, device="cpu", status=0):
-    launch = f"--nproc-per-node={size}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
-    command = sys.executable, "-m", "torch.distributed.run", *launch, "--local-addr=127.0.0.1"
-    options = "-m", "fastfm", "train", "--json", "--device", device, *map(str, options)
-    environment = {**os.environ, **LOOPBACK, "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(
-        [*command, *options], env=environment, capture_output=True, text=True, timeout=300
-    )
+    done = under_torchrun(size, "-m", "fastfm", "train", "--json", "--device", device, *options)
     assert done.returncode == status, done.stderr
     return None if status else json.loads(done.stdout), done.stderr
 
@@ -67,6 +59,35 @@ def test_training_on_from_a_model_file_gives_what_one_process_does(capsys):
 def test_a_bad_file_ends_the_run_with_its_cause():
     _, log = torchrun(2, write(ROWS, "a,label\n1,0\n2\n"), status=1)
     assert "fastfm: rows.csv" in log
+
+
+KILLED_IN_EPOCH_3 = """
+import os, signal, sys
+from fastfm.cli import main
+from fastfm.training.loop import Trainer
+
+epoch = Trainer._epoch
+
+def dying(self, train):
+    if self.progress.epochs == 2 and os.environ["RANK"] == "1":
+        os.kill(os.getpid(), signal.SIGKILL)
+    epoch(self, train)
+
+Trainer._epoch = dying
+signal.signal(signal.SIGTERM, signal.SIG_IGN)  # as on another machine, which torchrun cannot reach
+sys.exit(main())
+"""
+
+
+def test_a_killed_rank_ends_the_run_and_it_resumes_as_if_unbroken():
+    options = write(ROWS, clicks()), "--epochs", 4, "--batch-size", 64, "--out"
+    script = write(Path("dying.py"), KILLED_IN_EPOCH_3)
+    done = under_torchrun(2, script, "train", "--device", "cpu", *options, "broken")
+    assert done.returncode
+    assert "fastfm: rank 0 lost another rank" in done.stderr
+    assert "going on after epoch 2" in torchrun(2, *options, "broken", "--resume")[1]
+    torchrun(2, *options, "whole")
+    assert Path("broken").read_bytes() == Path("whole").read_bytes()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
