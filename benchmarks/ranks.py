@@ -49,7 +49,8 @@ def estimate(batch: int) -> None:
         tables, dense = expected_bytes(workload, batch, ranks)
         print(
             f"{ranks} ranks, {workload.rows:,} rows: {with_adam / ranks / 1e9:.1f} GB a rank; "
-            f"{tables:.0f} + {dense:.0f} bytes a sample, {(tables + dense) * batch / 1e6:.1f} MB a step"
+            f"{tables:.0f} + {dense:.0f} bytes a sample, "
+            f"{(tables + dense) * batch / 1e6:.1f} MB a step"
         )
 
 

@@ -22,7 +22,7 @@ from fastfm.training.coding import Roles, find_label
 from fastfm.training.compare import candidates_of, compare
 from fastfm.training.dataset import Plan
 from fastfm.training.job import Paths, load_dataset, train_and_test
-from fastfm.training.launch import joined
+from fastfm.training.launch import is_one_of_several, joined
 from fastfm.training.metrics import format_metrics
 from fastfm.training.predictor import Predictor
 from fastfm.training.progress import showing_progress
@@ -288,6 +288,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
+        if options.run is not _train and is_one_of_several():
+            raise ValueError("only train runs on several ranks; run this without torchrun")
         with showing_progress():
             options.run(options)
     except BrokenPipeError:  # The reader, such as `head`, has all that it wants.

@@ -4,7 +4,7 @@ A checkpoint is a folder. Each save writes a new folder inside it, and only then
 at that one, so a rank that dies midway leaves the last save whole.
 """
 
-import json
+import io
 import os
 import shutil
 from collections.abc import Mapping, Sequence
@@ -19,11 +19,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fastfm.distributed.sharding import ShardedModel, checked_sharded, sharded_tables
+from fastfm.distributed.sharding import (
+    SHARD,
+    ShardedModel,
+    checked_sharded,
+    common_name,
+    sharded_tables,
+)
 from fastfm.ops.cpu import prefer_huge_pages
 
 FORMAT_VERSION = 1
-INDEX, SAVE_PREFIX = "index.json", "save-"
+INDEX, SAVE_PREFIX = "index.pt", "save-"
 
 
 def save_checkpoint(
@@ -32,7 +38,7 @@ def save_checkpoint(
     optimizer: Optimizer | None = None,
     extra: Any = None,
 ) -> None:
-    """Every rank calls it, with a folder that all can see. `extra` is anything that JSON holds."""
+    """Every rank calls it, with a folder that all can see. The first rank's `extra` is kept too."""
     write(Path(path), checked_sharded(model), {"model": model.state_dict()}, optimizer, extra)
 
 
@@ -51,35 +57,51 @@ def write(
 ) -> None:
     from torch.distributed.checkpoint.state_dict_saver import save
 
-    ranks, states = model.ranks, dict(weights)
-    index = {
-        "format_version": FORMAT_VERSION,
-        "folder": ranks.each(f"{SAVE_PREFIX}{uuid4().hex}")[0],
-    }
-    index |= {"features": _features(model), "extra": extra, "optimizer": None}
-    if optimizer is not None:
-        index["optimizer"] = _describe(model, optimizer)
-        for name, parameter in model.named_parameters():
-            for slot, value in optimizer.state.get(parameter, {}).items():
-                states.setdefault(f"optimizer.{slot}", {})[name] = torch.as_tensor(value)  # type: ignore[index]
+    ranks, states = model.ranks, _by_common_names(weights)
+    folder = ranks.each(f"{SAVE_PREFIX}{uuid4().hex}")[0]
+    index = {"format_version": FORMAT_VERSION, "folder": folder, "features": _features(model)}
     with ranks.together():
-        text = json.dumps(index, default=_plain)
+        index |= {"extra": extra, "optimizer": optimizer and _describe(model, optimizer)}
+        contents = _loadable(index)
+        states |= _optimizer_states(model, optimizer) if optimizer else {}
         path.mkdir(parents=True, exist_ok=True)
-    _run(save, path / str(index["folder"]), model, states)
+    _run(save, path / folder, model, states)
     with ranks.together():
         if ranks.rank == 0:
-            with (partial := path / f"{INDEX}.partial").open("w") as file:
-                file.write(text)
+            with (partial := path / f"{INDEX}.partial").open("wb") as file:
+                file.write(contents)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path / INDEX)
-            _remove_saves(path, keep=index["folder"])
+            _remove_saves(path, keep=folder)
 
 
-def _plain(value: Any) -> Any:
-    if not hasattr(value, "tolist"):  # as tensors and numpy's numbers have
-        raise TypeError(f"a checkpoint's extra must be JSON, which a {type(value).__name__} is not")
-    return value.tolist()
+def _by_common_names(weights: StateDicts) -> dict[str, dict[str, Tensor]]:
+    return {part: {common_name(n): x for n, x in state.items()} for part, state in weights.items()}
+
+
+def _parameters(model: ShardedModel) -> dict[str, Tensor]:
+    return {common_name(name): parameter for name, parameter in model.named_parameters()}
+
+
+def _optimizer_states(model: ShardedModel, optimizer: Optimizer) -> dict[str, dict[str, Tensor]]:
+    states: dict[str, dict[str, Tensor]] = {}
+    for name, parameter in _parameters(model).items():
+        for slot, value in optimizer.state.get(parameter, {}).items():
+            tensor = torch.as_tensor(value).to_dense()
+            if _has_rows(name, tensor.shape) and len(tensor) != len(parameter):
+                raise ValueError(f"cannot save the optimiser's {slot!r}, which is not by row")
+            states.setdefault(f"optimizer.{slot}", {})[name] = tensor
+    return states
+
+
+def _loadable(index: dict[str, Any]) -> bytes:
+    torch.save(index, file := io.BytesIO())
+    try:
+        torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=True)
+    except UnpicklingError as error:
+        raise TypeError("extra may hold only tensors, and Python's own plain types") from error
+    return file.getvalue()
 
 
 def remove(path: Path) -> None:
@@ -98,9 +120,9 @@ def _remove_saves(path: Path, keep: object) -> None:
 
 def read_index(path: Path) -> dict[str, Any]:
     try:
-        index: dict[str, Any] = json.loads((path / INDEX).read_text())
+        index: dict[str, Any] = torch.load(path / INDEX, "cpu", weights_only=True)
         version = int(index["format_version"])
-    except (ValueError, KeyError, TypeError) as error:
+    except (EOFError, LookupError, RuntimeError, TypeError, UnpicklingError) as error:
         raise ValueError(f"{path} is damaged, or is no fastfm checkpoint") from error
     if version > FORMAT_VERSION:
         raise ValueError(f"{path} has format version {version}, which needs a newer fastfm")
@@ -111,14 +133,12 @@ def read(path: Path, model: ShardedModel, weights: StateDicts, optimizer: Optimi
     """Fills the tensors of `weights` in place."""
     from torch.distributed.checkpoint.state_dict_loader import load
 
-    states, parameters = dict(weights), dict(model.named_parameters())
+    states, parameters = _by_common_names(weights), _parameters(model)
     with model.ranks.together():
         index = read_index(path)
         entries = _entries(path, index["folder"])
         stored = {key: list(x.size) for key, x in entries.items() if key.startswith("model/")}
-        own = {
-            f"model/{name}": _whole_shape(model, name, x) for name, x in weights["model"].items()
-        }
+        own = {f"model/{name}": _whole_shape(model, name, x) for name, x in states["model"].items()}
         if index["features"] != _features(model) or stored != own:
             raise ValueError(f"{path} is of a model with other fields or layers")
         if optimizer is not None:
@@ -126,7 +146,7 @@ def read(path: Path, model: ShardedModel, weights: StateDicts, optimizer: Optimi
             for key, entry in entries.items():
                 part, _, name = key.partition("/")
                 if part.startswith("optimizer."):
-                    states.setdefault(part, {})[name] = _room_for(entry, name, parameters[name])  # type: ignore[index]
+                    states.setdefault(part, {})[name] = _room_for(entry, name, parameters[name])
     _run(load, path / index["folder"], model, states)
     if optimizer is not None:
         optimizer.state.clear()
@@ -149,7 +169,7 @@ def _entries(path: Path, folder: str) -> dict[str, Any]:
 
 def _has_rows(name: str, shape: Sequence[int]) -> bool:
     """Whether it is a shard, or an optimiser's state for a shard's rows."""
-    return name.endswith(".shard") and len(shape) > 0
+    return name.endswith(SHARD) and len(shape) > 0
 
 
 def _whole_shape(model: ShardedModel, name: str, part: Tensor) -> list[int]:
@@ -163,11 +183,9 @@ def _features(model: ShardedModel) -> Any:
 
 
 def _describe(model: ShardedModel, optimizer: Optimizer) -> dict[str, Any]:
-    names = {parameter: name for name, parameter in model.named_parameters()}
+    names = {parameter: name for name, parameter in _parameters(model).items()}
     if any(p not in names for group in optimizer.param_groups for p in group["params"]):
-        raise ValueError(
-            "the optimiser has parameters that the model lacks; build it after shard()"
-        )
+        raise ValueError("the optimiser has parameters that the model lacks")
     groups = [g | {"params": [names[p] for p in g["params"]]} for g in optimizer.param_groups]
     return {"kind": type(optimizer).__name__, "groups": groups}
 

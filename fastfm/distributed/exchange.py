@@ -1,5 +1,6 @@
 """Fetches a batch's rows from the ranks that hold them, and sends their gradients back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,8 @@ from fastfm.layers.features import FieldLayout
 from fastfm.ops import cpu
 from fastfm.ops.lookup.inputs import check_lookup
 from fastfm.ops.registry import refuse_second_derivative
+
+Inputs = tuple[Tensor, Tensor | None, Tensor | None]  # ids, values and offsets
 
 
 @dataclass(frozen=True)
@@ -29,13 +32,21 @@ class Route:
 
 
 def plan_route(
-    ranks: Ranks, placement: Placement, layout: FieldLayout, inputs: tuple[Any, Any, Any]
+    ranks: Ranks,
+    placement: Placement,
+    layout: FieldLayout,
+    inputs: Inputs,
+    check_rest: Callable[[int], None],
 ) -> Route:
-    """If any rank's input is bad, every rank raises, and none is left waiting."""
+    """If any rank's input is bad, every rank raises, and none is left waiting.
+
+    `check_rest` checks the model's other inputs, for that many samples.
+    """
     failure, samples = None, 0
     rows = torch.zeros(0, dtype=torch.int64, device=ranks.device)
     try:
         rows, samples = _checked_rows(layout, ranks.device, *inputs)
+        check_rest(samples)
     except (IndexError, TypeError, ValueError) as error:
         failure = error
     distinct, numbers = _distinct(rows, layout.rows)

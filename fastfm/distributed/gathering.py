@@ -6,7 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastfm.distributed.sharding import ShardedModel, checked_sharded, sharded_tables
+from fastfm.distributed.sharding import (
+    SHARD,
+    ShardedModel,
+    checked_sharded,
+    common_name,
+    sharded_tables,
+)
 
 CHUNK_BYTES = 1 << 25
 
@@ -21,7 +27,7 @@ def whole_state_dict(model: nn.Module) -> dict[str, Tensor]:
     state = {
         name: tensor.to("cpu", copy=True)
         for name, tensor in model.state_dict().items()
-        if not name.endswith(".shard")
+        if not common_name(name).endswith(SHARD)
     }
     for name, table in sharded_tables(model).items():
         state[f"{name}.weight"] = _whole_table(sharded, table.shard)

@@ -4,6 +4,7 @@ A call fetches the batch's distinct rows, and the model's own code then runs on 
 its whole tables. So every model works, through its usual kernels.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,23 +15,31 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from fastfm import ops
-from fastfm.distributed.exchange import Fetch, Route, plan_route
+from fastfm.distributed.exchange import Fetch, Inputs, Route, plan_route
 from fastfm.distributed.norm import SharedBatchNorm
 from fastfm.distributed.placement import MAX_ROWS, Placement
 from fastfm.distributed.ranks import Ranks
 from fastfm.layers import FieldEmbedding
 from fastfm.layers.mlp import BatchNorm
 from fastfm.models import Model
+from fastfm.models.base import checked_dense
 from fastfm.ops.cpu import prefer_huge_pages
 
 AnyModel = TypeVar("AnyModel", bound=Model)
+SHARD = ".shard"
 
 
 class ShardedTable(FieldEmbedding):
-    """Its parameter is `shard`, so that no state dict can pass for a whole table's."""
+    """Its parameter is named for the rows that it holds, such as `rows_0_to_500`.
 
-    shard: nn.Parameter
+    So one rank's state dict cannot pass for another's, or for a whole table's.
+    """
+
     fetched: Tensor | None = None
+
+    @property
+    def shard(self) -> Any:
+        return next(iter(self._parameters.values()))
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -49,7 +58,7 @@ class ShardedTable(FieldEmbedding):
 class ShardedModel(Model):
     ranks: Ranks
     placement: Placement
-    averages: bool
+    reduction: str
 
     def forward(
         self,
@@ -59,7 +68,8 @@ class ShardedModel(Model):
         *,
         dense: Tensor | None = None,
     ) -> Tensor:
-        return self._on_fetched_rows(partial(super().forward, dense=dense), ids, values, offsets)
+        method, check = partial(super().forward, dense=dense), partial(self._check_dense, dense)
+        return self._on_fetched_rows(method, (ids, values, offsets), check)
 
     def field_importance(
         self,
@@ -70,23 +80,33 @@ class ShardedModel(Model):
         dense: Tensor | None = None,
     ) -> Tensor:
         method = partial(super().field_importance, dense=dense)  # type: ignore[misc]
-        return self._on_fetched_rows(method, ids, values, offsets)
+        return self._on_fetched_rows(method, (ids, values, offsets), lambda samples: None)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise TypeError("a sharded model cannot be copied or pickled; save a checkpoint of it")
 
+    @property
+    def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
+        """DistributedDataParallel asks for this before it copies the first rank's rows to all."""
+        raise TypeError("a sharded model adds up its own gradients; do not wrap it in DDP too")
+
+    def _check_dense(self, dense: Tensor | None, samples: int) -> None:
+        self.for_mlp(dense)
+        for option in "dense_dim", "linear_dense_dim":
+            if width := getattr(self, option):
+                checked_dense(dense, self.bias.expand(samples), option, width)
+
     def _on_fetched_rows(
-        self,
-        method: Callable[..., Tensor],
-        ids: Tensor,
-        values: Tensor | None,
-        offsets: Tensor | None,
+        self, method: Callable[..., Tensor], inputs: Inputs, check_rest: Callable[[int], None]
     ) -> Tensor:
         tables = [*sharded_tables(self).values()]
-        route = plan_route(self.ranks, self.placement, tables[0].layout, (ids, values, offsets))
+        for table in tables:
+            # For the norm in fastfm.optim. Here, since a state dict may replace the parameter.
+            table.shard.spread_over = self.ranks
+        route = plan_route(self.ranks, self.placement, tables[0].layout, inputs, check_rest)
         with self._fetching(route, tables):
-            result = method(route.ids, values, offsets)
-        if self.averages and result.requires_grad:
+            result = method(route.ids, *inputs[1:])
+        if self.reduction == "mean" and result.requires_grad:
             result.register_hook(partial(torch.mul, other=route.share))
         return result
 
@@ -113,6 +133,11 @@ class ShardedModel(Model):
                 table.fetched = None
             for slots, name, weight in dense:
                 slots[name] = weight
+
+
+def common_name(name: str) -> str:
+    """A parameter's name as on every rank. That of a table's part ends in SHARD."""
+    return re.sub(r"\.rows_\d+_to_\d+$", SHARD, name)
 
 
 def sharded_tables(model: nn.Module) -> dict[str, ShardedTable]:
@@ -148,8 +173,13 @@ def shard(
         raise ValueError(f'reduction must be "mean" or "sum", not {reduction!r}')
     if not dist.is_initialized():
         raise RuntimeError("call torch.distributed.init_process_group first")
+    with torch.device("cpu"):  # The caller may still be under the meta device.
+        _spread(model, Ranks(group or dist.group.WORLD, _device(group, device)), reduction)
+    return model
+
+
+def _spread(model: Any, ranks: Ranks, reduction: str) -> None:
     tables = [module for module in model.modules() if isinstance(module, FieldEmbedding)]
-    ranks = Ranks(group or dist.group.WORLD, _device(group, device))
     _check_tables(model, tables, ranks)
     placement = Placement(tables[0].num_embeddings, ranks.size)
 
@@ -161,10 +191,8 @@ def shard(
             _keep_own_rows(module, placement, ranks, generator)
         else:
             _replicate(module, ranks)
-    sharded: Any = model
-    sharded.__class__ = _mixed(ShardedModel, type(model))
-    sharded.ranks, sharded.placement, sharded.averages = ranks, placement, reduction == "mean"
-    return model
+    model.__class__ = _mixed(ShardedModel, type(model))
+    model.ranks, model.placement, model.reduction = ranks, placement, reduction
 
 
 def _device(group: Any, device: torch.device | str | None) -> torch.device:
@@ -195,19 +223,30 @@ def _keep_own_rows(
     else:
         own.copy_(whole.index_select(0, placement.rows_at(span, whole.device)))
     table.__class__ = _mixed(ShardedTable, type(table))
-    table.shard = nn.Parameter(own, whole.requires_grad)
-    table.shard.spread_over = ranks.group  # for the norm in fastfm.optim
+    _refill(whole, own)
+    table.register_parameter(f"rows_{span.start}_to_{span.stop}", whole)
+
+
+def _refill(tensor: Tensor, contents: Tensor) -> None:
+    """The parameter stays the same object, so an optimiser that was built earlier still has it."""
+    tensor.grad = None
+    if not tensor.is_meta:
+        tensor.data = contents
+    elif isinstance(tensor, nn.Parameter):
+        torch.utils.swap_tensors(tensor, nn.Parameter(contents, tensor.requires_grad))
+    else:
+        torch.utils.swap_tensors(tensor, contents)
 
 
 @torch.no_grad()
 def _replicate(module: Any, ranks: Ranks) -> None:
-    def tensors() -> list[Tensor]:
-        return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-
-    if any(tensor.is_meta for tensor in tensors()):
-        module.to_empty(device=ranks.device, recurse=False).reset_parameters()
-    module._apply(lambda tensor: tensor.to(ranks.device), recurse=False)
-    for tensor in tensors():
+    tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    is_new = any(tensor.is_meta for tensor in tensors)
+    for x in tensors:
+        _refill(x, torch.empty_like(x, device=ranks.device) if is_new else x.to(ranks.device))
+    if is_new:
+        module.reset_parameters()
+    for tensor in tensors:
         ranks.copy_from_first(tensor)
     if isinstance(module, BatchNorm):
         module.__class__, module.ranks = SharedBatchNorm, ranks  # type: ignore[assignment]

@@ -70,13 +70,11 @@ def total_norm(gradients: Sequence[Gradient], order: float = 2.0) -> Tensor:
 
 def _norm(gradient: Gradient, order: float) -> Tensor:
     """Of a sharded table, that of all ranks' parts, or each would clip by another amount."""
-    values, group = gradient.values, getattr(gradient.parameter, "spread_over", None)
+    values, ranks = gradient.values, getattr(gradient.parameter, "spread_over", None)
     filled = values if values.numel() else values.new_zeros(1)
     norm: Tensor = torch.linalg.vector_norm(filled, order, dtype=sum_dtype(values.dtype))
-    if group is not None:
-        parts = [torch.empty_like(norm) for _ in range(group.size())]
-        torch.distributed.all_gather(parts, norm, group)
-        norm = torch.linalg.vector_norm(torch.stack(parts), order)
+    if ranks is not None:
+        norm = torch.linalg.vector_norm(ranks.join(norm[None], ranks.size), order)
     return norm
 
 

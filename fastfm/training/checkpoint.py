@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fastfm.distributed import checkpoint as shards
-from fastfm.distributed.sharding import checked_sharded
+from fastfm.distributed.sharding import SHARD, checked_sharded, common_name
 from fastfm.training import storage
 from fastfm.training.dataset import Dataset
 from fastfm.training.loop import Trainer
@@ -97,7 +97,7 @@ class ShardedCheckpoint(Checkpoint):
         """Of the dense weights, which are the same on any number of ranks."""
         weights = trainer.best_weights.items()
         return storage.checksum(
-            "", (x.numpy() for name, x in weights if not name.endswith(".shard"))
+            "", (x.numpy() for name, x in weights if not common_name(name).endswith(SHARD))
         )
 
     def remove(self) -> None:

@@ -39,6 +39,10 @@ def joined(device_name: str | None) -> Iterator[Ranks]:
     dist.destroy_process_group()
 
 
+def is_one_of_several() -> bool:
+    return dist.is_torchelastic_launched() and int(os.environ["WORLD_SIZE"]) > 1
+
+
 def machines() -> float:
     """How many share the tables."""
     if not dist.is_initialized():

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
-from fastfm.distributed.ranks import ranks_of
+from fastfm.distributed.sharding import ShardedModel
 from fastfm.ops.checks import FLOATS, check_tensor, whole, wrong_shape
 from fastfm.optim.base import RowOptimizer, parameters_of
 from fastfm.training.graphs import GraphCache
@@ -111,14 +111,16 @@ class TrainStep:
         target: Tensor,
         weight: Tensor | None,
     ) -> Tensor:
-        if target.shape[:1] == (0,) and ranks_of(self.model).group is None:  # Others may have some.
+        if isinstance(self.model, ShardedModel):  # Its batch may be empty, if others are not.
+            _check_reduction(self.model, self.loss_fn)
+        elif target.shape[:1] == (0,):
             raise ValueError("the batch is empty, so it has no loss")
         logits = self.model(*inputs, **keywords)
         if weight is None:
             loss = self.loss_fn(logits, target)
             return loss.mean() if loss.ndim else loss
         loss_fn, reduction = _unreduced(self.loss_fn)
-        if reduction not in ("mean", "sum", "none"):
+        if reduction not in ("mean", "sum", "none", None):
             raise ValueError(f'weight needs a reduction of "mean" or "sum", not {reduction!r}')
         losses = loss_fn(logits, target)
         if losses.shape[:1] != weight.shape:
@@ -132,8 +134,14 @@ class TrainStep:
 
 def _spans_ranks(model: nn.Module) -> bool:
     """Ranks would capture at different steps, since each goes by its own batches' shapes."""
-    is_replica = isinstance(model, nn.parallel.DistributedDataParallel)
-    return is_replica or ranks_of(model).group is not None
+    return isinstance(model, ShardedModel | nn.parallel.DistributedDataParallel)
+
+
+def _check_reduction(model: ShardedModel, loss_fn: LossFunction) -> None:
+    stated = _unreduced(loss_fn)[1]
+    reduction = "mean" if stated == "none" else stated
+    if reduction not in (None, model.reduction):
+        raise ValueError(f"the loss is a {reduction}, so call shard with reduction={reduction!r}")
 
 
 def _unreduced(loss_fn: LossFunction) -> tuple[LossFunction, object]:
@@ -141,10 +149,8 @@ def _unreduced(loss_fn: LossFunction) -> tuple[LossFunction, object]:
     if isinstance(loss_fn, nn.Module):
         twin: Any = copy.copy(loss_fn)
         twin.reduction = "none"
-        return twin, getattr(loss_fn, "reduction", "mean")
+        return twin, getattr(loss_fn, "reduction", None)
     option = inspect.signature(loss_fn).parameters.get("reduction")
-    return (
-        (loss_fn, "mean")
-        if option is None
-        else (partial(loss_fn, reduction="none"), option.default)
-    )
+    if option is None:
+        return loss_fn, None
+    return partial(loss_fn, reduction="none"), option.default

@@ -1,7 +1,6 @@
 """Sharded checkpoints."""
 
 import copy
-import json
 import os
 import signal
 from pathlib import Path
@@ -25,6 +24,7 @@ from fastfm.distributed import (
 STORED = Path(__file__).parent / "stored"
 OPTIMIZERS = {
     "adam": lambda parameters: fastfm.optim.Adam(parameters, 0.05, eps=1e-4),
+    "momentum": lambda parameters: torch.optim.SGD(parameters, 0.05, momentum=0.9),
     "rowwise": lambda parameters: fastfm.optim.Adagrad(parameters, 0.05, rowwise=True, eps=1e-3),
 }
 
@@ -34,7 +34,7 @@ def train(rule, load, steps, save):
     model = shard(build("nfm", sparse=True, batch_norm=True).double())
     optimizer, done = OPTIMIZERS[rule](model.parameters()), 0
     if load is not None:
-        done = load_checkpoint(load, model, optimizer)["steps"]
+        done = load_checkpoint(load, model, optimizer)[1]
     step, device = fastfm.TrainStep(model, optimizer, bce), model.bias.device
     for number in range(done, steps):
         torch.manual_seed(number)
@@ -44,7 +44,7 @@ def train(rule, load, steps, save):
         step(ids, target=labels)
         optimizer.param_groups[0]["lr"] *= 0.9
     if save is not None:
-        save_checkpoint(save, model, optimizer, {"steps": steps})
+        save_checkpoint(save, model, optimizer, {1: steps})
     return whole_state_dict(model)
 
 
@@ -103,25 +103,30 @@ def refusals(path):
         load_checkpoint(path, model)
     (path / "notes.txt").touch()
     save_checkpoint(path, model, optimizer)
-    with pytest.raises(TypeError, match="JSON"):
-        save_checkpoint(path, model, extra={"set": {1}})
+    with pytest.raises(TypeError, match="extra may hold only"):
+        save_checkpoint(path, model, extra=path)
+    model(field_ids(2)).sum().backward()
+    (factored := torch.optim.Adafactor(model.parameters(), lr=0)).step()
+    with pytest.raises(ValueError, match="not by row"):
+        save_checkpoint(path, model, factored)
     for other in build("fm", [4, 1, 3]), build("nfm"), fastfm.FM([3, 1, 4], 5):
         with pytest.raises(ValueError, match="other fields or layers"):
             load_checkpoint(path, shard(other))
     with pytest.raises(ValueError, match="kind of optimiser"):
         load_checkpoint(path, model, fastfm.optim.SGD(model.parameters()))
-    with pytest.raises(ValueError, match="build it after shard"):
+    with pytest.raises(ValueError, match="that the model lacks"):
         save_checkpoint(path, model, fastfm.optim.SGD(build("fm").parameters()))
 
-    before, index = copy.deepcopy(model.state_dict()), json.loads((path / "index.json").read_text())
+    before, index = copy.deepcopy(model.state_dict()), torch.load(path / "index.pt")
     for file, damage, error, cause in [
-        (path / index["folder"] / "__1_0.distcp", "", OSError, "cannot load"),
-        (path / index["folder"] / ".metadata", "", ValueError, "damaged"),
-        (path / "index.json", json.dumps(index | {"format_version": 2}), ValueError, "newer"),
-        (path / "index.json", "[", ValueError, "damaged"),
+        (path / index["folder"] / "__1_0.distcp", None, OSError, "cannot load"),
+        (path / index["folder"] / ".metadata", None, ValueError, "damaged"),
+        (path / "index.pt", index | {"format_version": 2}, ValueError, "newer"),
+        (path / "index.pt", None, ValueError, "damaged"),
     ]:
         dist.barrier()
-        file.write_text(damage)
+        if dist.get_rank() == 0:
+            torch.save(damage, file) if damage else file.write_bytes(b"")
         dist.barrier()
         with pytest.raises(error, match=cause):
             load_checkpoint(path, model)

@@ -19,6 +19,7 @@ from fastfm.bench.workloads import WORKLOADS
 from fastfm.data.samples import Samples
 from fastfm.distributed import RankLostError, shard, whole_state_dict
 from fastfm.distributed.placement import MAX_ROWS, Placement
+from fastfm.distributed.sharding import common_name
 from fastfm.models import MODELS
 
 BATCH = 12
@@ -120,6 +121,7 @@ def other_calls():
     twin = fastfm.DeepFIFM(2, 4, num_fields=3, dense_dim=2, linear_dense_dim=2, dropout=0.0)
     twin.bias.requires_grad_(False)
     model, ids, dense = shard(copy.deepcopy(twin)), torch.randint(2, (4, 3)), torch.randn(4, 2)
+    model.load_state_dict(model.state_dict(), assign=True)
     torch.testing.assert_close(model.field_importance(ids), twin.field_importance(ids))
     for each in model, twin:
         for _ in range(2):
@@ -130,6 +132,8 @@ def other_calls():
     assert model.bias.grad is None
 
     twin = fastfm.FM(9)
+    early = fastfm.optim.SGD((copied := copy.deepcopy(twin)).parameters())
+    assert early.param_groups[0]["params"][-1] is shard(copied).embedding.shard
     ragged = torch.arange(5), None, torch.tensor([0, 4, 5])
     torch.testing.assert_close(shard(copy.deepcopy(twin))(*ragged), twin(*ragged))
     return len(model.embedding.shard)
@@ -142,9 +146,11 @@ def test_dense_inputs_accumulation_clipping_and_rows_without_fields():
 def from_meta():
     with torch.device("meta"):
         model = fastfm.DeepFIFM([500, 500], hidden=[8], batch_norm=True)
-    shard(model)
+        parameters = [*model.parameters()]
+        shard(model)
+    assert [*map(id, parameters)] == [*map(id, model.parameters())]
     assert model(torch.tensor([[0, 1], [7, 499]])).abs().max() < 5
-    return model.state_dict()
+    return {common_name(name): x for name, x in model.state_dict().items()}
 
 
 def test_a_meta_model_gets_the_same_layers_and_other_rows_on_each_rank():
@@ -219,6 +225,8 @@ def bad_input():
     ]:
         with pytest.raises(error, match="^" + "on rank 2: " * (not is_last) + cause):
             model(bad if is_last else field_ids(2))
+    with pytest.raises(ValueError, match="dense must have shape"):
+        shard(build("nfm", dense_dim=2))(field_ids(2), dense=torch.ones(2, 2 + is_last))
     return model(field_ids(2)).shape
 
 
@@ -230,13 +238,20 @@ def misuse():
     with pytest.raises(ValueError, match="the same model"):
         shard(fastfm.FM(5 + dist.get_rank()))
     model = shard(build("fm"))
+    others_state = model.ranks.each(model.state_dict())[1 - dist.get_rank()]
+    summing = fastfm.TrainStep(
+        model, fastfm.optim.SGD(model.parameters()), nn.MSELoss(reduction="sum")
+    )
     for call, error, cause in [
         (lambda: shard(model), ValueError, "already"),
         (lambda: shard(nn.Linear(1, 1)), TypeError, "one of fastfm's"),
         (lambda: shard(build("fm"), reduction="none"), ValueError, "reduction"),
         (lambda: model.embedding(field_ids(1) + STARTS), RuntimeError, "spread over the ranks"),
         (lambda: copy.deepcopy(model), TypeError, "save a checkpoint"),
-        (lambda: build("fm").load_state_dict(model.state_dict()), RuntimeError, "embedding.shard"),
+        (lambda: build("fm").load_state_dict(model.state_dict()), RuntimeError, "embedding.rows"),
+        (lambda: model.load_state_dict(others_state), RuntimeError, "embedding.rows"),
+        (lambda: nn.parallel.DistributedDataParallel(model), TypeError, "do not wrap"),
+        (lambda: summing(field_ids(1), target=torch.ones(1)), ValueError, "reduction='sum'"),
         (lambda: whole_state_dict(build("fm")), TypeError, "must come from"),
     ]:
         with pytest.raises(error, match=cause):

@@ -56,6 +56,13 @@ def test_training_on_from_a_model_file_gives_what_one_process_does(capsys):
         assert part == "samples_per_second" or together[part] == pytest.approx(metrics, rel=1e-3)
 
 
+def test_other_commands_refuse_several_ranks(capsys, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert main(["predict", "m", "rows.csv"]) == 1
+    assert "only train runs on several ranks" in capsys.readouterr().err
+
+
 def test_a_bad_file_ends_the_run_with_its_cause():
     _, log = torchrun(2, write(ROWS, "a,label\n1,0\n2\n"), status=1)
     assert "fastfm: rows.csv" in log
