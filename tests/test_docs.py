@@ -13,6 +13,11 @@ SNIPPETS = {
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if (snippets := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
+# One that did could abort the process as Python ends.
+NO_THREAD_OUTLIVES_THE_GROUP = """
+from pathlib import Path
+assert not any("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))
+"""
 
 
 @pytest.mark.parametrize("page", SNIPPETS)
@@ -20,7 +25,7 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names, code = {}, "\n".join(SNIPPETS[page])
     if "init_process_group" in code:
-        Path("train.py").write_text(code)
+        Path("train.py").write_text(code + NO_THREAD_OUTLIVES_THE_GROUP)
         done = under_torchrun(2, "train.py")
         assert done.returncode == 0, done.stderr
         return

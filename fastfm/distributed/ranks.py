@@ -1,12 +1,13 @@
 """The collectives that sharded models use. Without a group, each one does nothing."""
 
 import re
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed.nn  # If imported later, its default arguments keep the group alive.
 from torch import Tensor, nn
 from torch import distributed as dist
 
@@ -15,13 +16,23 @@ class RankLostError(ConnectionError):
     """Another rank ended, or did not answer within the process group's timeout."""
 
 
-@dataclass
 class Ranks:
     """Every rank must make the same calls in the same order. Tensors are on `device`."""
 
-    group: Any = None
-    device: torch.device = torch.device("cpu")  # noqa: RUF009 (it is immutable)
-    sent_bytes: int = 0  # by `exchange`, to other ranks
+    def __init__(self, group: Any = None, device: torch.device | str = "cpu") -> None:
+        # Weakly, so that destroy_process_group ends gloo's threads. If Python ends while they are
+        # still freeing tensors, they abort the process.
+        self._group = None if group is None else weakref.ref(group)
+        self.device = torch.device(device)
+        self.sent_bytes = 0  # by `exchange`, to other ranks
+
+    @property
+    def group(self) -> Any:
+        if self._group is None:
+            return None
+        if (group := self._group()) is None:
+            raise RuntimeError("this model's process group has been destroyed")
+        return group
 
     @property
     def rank(self) -> int:

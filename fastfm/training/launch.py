@@ -33,8 +33,7 @@ def joined(device_name: str | None) -> Iterator[Ranks]:
     ranks = Ranks(dist.group.WORLD, device)
     with quietly() if ranks.rank else nullcontext():
         yield ranks
-    # Gloo's threads abort the process if they are still freeing tensors as Python ends, and the
-    # barrier outlasts them. After an error it would wait for ranks that never come.
+    # Not after an error, when it would wait for ranks that never come.
     dist.barrier()
     dist.destroy_process_group()
 
