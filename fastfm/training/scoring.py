@@ -1,5 +1,7 @@
 """Runs a model over samples, without training it."""
 
+from itertools import tee
+
 import torch
 from torch import Tensor
 
@@ -32,14 +34,10 @@ def fitting(model: Model, batch_size: int) -> int:
 def outputs_of(model: Model, samples: Samples) -> Tensor:
     """[B], on the CPU. Ranks share the work, and each gets all outputs."""
     model.eval()
-    ranks, size = ranks_of(model), fitting(model, BATCH_SIZE)
-    order = map(ranks.share, loader.in_order(len(samples), size))
-    batches = zip(
-        loader.batches(samples, order, model.bias.device),
-        loader.in_order(len(samples), size),
-        strict=True,
-    )
-    parts = [ranks.join(model(*batch.inputs), len(whole)) for batch, whole in batches]
+    ranks = ranks_of(model)
+    order, wholes = tee(loader.in_order(len(samples), fitting(model, BATCH_SIZE)))
+    batches = loader.batches(samples, map(ranks.share, order), model.bias.device)
+    parts = [ranks.join(model(*batch.inputs), len(next(wholes))) for batch in batches]
     outputs = torch.cat(parts)[: len(samples)].cpu()
     if not outputs.isfinite().all():
         raise FloatingPointError(DIVERGED)
