@@ -84,9 +84,8 @@ def _distinct(rows: Tensor, table_rows: int) -> tuple[Tensor, Tensor]:
     if not rows.is_cpu:
         distinct, numbers = rows.unique(return_inverse=True)
         return distinct, numbers
-    merged = cpu.kernels.merge_rows(
-        rows.contiguous(), table_rows
-    )  # It need not sort, as torch does.
+    # Unlike torch's unique, this needs no sort.
+    merged = cpu.kernels.merge_rows(rows.contiguous(), table_rows)
     distinct, numbers = rows.new_empty(merged.row_count), rows.new_empty(rows.numel())
     merged.list_rows(distinct)
     merged.number_entries(numbers)

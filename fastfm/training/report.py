@@ -17,8 +17,8 @@ def record(
     """Adds to `entries` and rewrites the files as each model ends, so that a kill loses little."""
     for entry in found:
         entries.append(entry)
-        rows = summarise(entries)
         if csv_path is not None:
+            rows = summarise(entries)
             with (
                 replacing(csv_path) as partial,
                 partial.open("w", newline="", encoding="utf-8") as file,
