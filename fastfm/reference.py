@@ -200,7 +200,7 @@ def table_rows(
     ids = ids.long()
     sound = torch.ones((), dtype=torch.bool, device=ids.device)
     if offsets is not None:
-        sound = (offsets[0] == 0) & (offsets[-1] == ids.shape[0]) & _never_falls(offsets)
+        sound = offsets_are_sound(offsets, ids.shape[0])
         if can_raise and not sound:
             raise ValueError(f"offsets must rise from 0 to the number of ids, {ids.shape[0]}")
 
@@ -224,6 +224,17 @@ def table_rows(
             place, owner = f"field {group % (len(field_starts) - 1)}", "field"
         raise IndexError(f"id {ids[bad]} in {place} is out of range: the {owner} has {size} rows")
     return torch.where(valid & sound, rows, count)
+
+
+def offsets_are_sound(offsets: Tensor, count: int) -> Tensor:
+    return (offsets[0] == 0) & (offsets[-1] == count) & _never_falls(offsets)
+
+
+def upper_triangle(square: Tensor) -> Tensor:
+    """[B, F, F] -> [B, F (F - 1) / 2]: the elements with i < j."""
+    fields = square.shape[1]
+    i, j = torch.triu_indices(fields, fields, 1, device=square.device)
+    return square.flatten(1).gather(1, (i * fields + j).expand(square.shape[0], -1))
 
 
 def _widen(x: Tensor) -> Tensor:

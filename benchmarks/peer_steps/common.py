@@ -12,7 +12,7 @@ import fastfm
 from fastfm.bench import timing
 from fastfm.bench.cases import BATCHES, FIELD_AWARE
 from fastfm.bench.timing import Run
-from fastfm.bench.workloads import WORKLOADS, Workload
+from fastfm.bench.workloads import Workload, workload_named
 from fastfm.models import MODELS
 
 CPU = torch.device("cpu")
@@ -31,7 +31,7 @@ class Task:
 
     @property
     def workload(self) -> Workload:
-        return WORKLOADS[self.name]
+        return workload_named(self.name)
 
     @cached_property
     def batches(self) -> list[tuple[Tensor, ...]]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fastfm import ops
 from fastfm.bench import stock
-from fastfm.bench.workloads import WORKLOADS
+from fastfm.bench.workloads import Workload, workload_named
 from fastfm.layers import FieldAttention, FieldEmbedding, PairAttention
 from fastfm.models import FIELD_MODELS, MODELS
 
@@ -38,6 +38,7 @@ FIELD_OPS = {
     "field_attention": ("KW",) * 4,
     "pair_attention": ("KA", "A", "A"),
 }
+TAKE_BAGS = "embedding_bag", "lookup_bi_interaction", OPTIMIZER, "lr", "fm", "nfm"
 HEADS, ATTENTION_DIM = 2, 16  # the models' defaults
 PASSES = {
     **dict.fromkeys(FIELD_OPS, (FORWARD, DENSE)),
@@ -71,13 +72,16 @@ class Case:
         return self.mode.split()[0] if self.mode in UPDATE_MOVES else ""
 
     @property
+    def shape(self) -> Workload:
+        return workload_named(self.workload)
+
+    @property
     def row_width(self) -> int:
-        workload = WORKLOADS[self.workload]
-        return workload.dim * (len(workload.field_sizes) if self.subject in FIELD_AWARE else 1)
+        return self.shape.dim * (len(self.shape.field_sizes) if self.subject in FIELD_AWARE else 1)
 
     @property
     def table_size(self) -> int:
-        return WORKLOADS[self.workload].rows * self.row_width
+        return self.shape.rows * self.row_width
 
     @property
     def fits_dense_gradients(self) -> bool:
@@ -112,9 +116,9 @@ def set_up(case: Case, device: torch.device) -> Setup:
 
 
 def _set_up_field_op(case: Case, device: torch.device, dtype: torch.dtype) -> Setup:
-    workload = WORKLOADS[case.workload]
+    workload = case.shape
     fields = len(workload.field_sizes)
-    sizes = {"B": case.batch, "F": fields, "K": workload.dim, "R": fields // 3}
+    sizes = {"B": case.batch, "F": fields, "K": workload.dim, "R": max(1, fields // 3)}
     sizes |= {"W": HEADS * workload.dim, "A": ATTENTION_DIM}
     shapes = [[sizes[axis] for axis in axes] for axes in ("BFK", *FIELD_OPS[case.subject])]
     batches = [
@@ -144,11 +148,11 @@ def _set_up_field_op(case: Case, device: torch.device, dtype: torch.dtype) -> Se
 
 def _set_up_optimizer(case: Case, device: torch.device, dtype: torch.dtype) -> Setup:
     """Each batch is a gradient, and there is nothing to compute before the update."""
-    workload = WORKLOADS[case.workload]
+    workload = case.shape
     table = nn.Embedding(workload.rows, workload.dim, sparse=True, device=device, dtype=dtype)
     batches = []
     for seed in range(BATCHES):
-        ids = workload.batch(case.batch, seed, device)[0]
+        ids = workload.inputs(case.batch, seed, device)[0]
         rows = table(ids)
         batches.append(torch.autograd.grad(rows, table.weight, torch.randn_like(rows)))
     row_bytes = ids.unique().numel() * table.weight[0].nbytes
@@ -161,15 +165,16 @@ def _nothing(gradient: Tensor) -> tuple[()]:
 
 
 def _set_up_lookup(case: Case, device: torch.device, dtype: torch.dtype) -> Setup:
-    workload = WORKLOADS[case.workload]
-    drawn = (workload.batch(case.batch, seed, device) for seed in range(BATCHES))
-    batches: list[tuple[Tensor, ...]] = [(ids, values.to(dtype)) for ids, values, _ in drawn]
+    workload = case.shape
+    drawn = (workload.inputs(case.batch, seed, device) for seed in range(BATCHES))
+    batches = [(ids, values.to(dtype), *offsets) for ids, values, *offsets in drawn]
     ours: Callable[..., Any]
     theirs: Callable[..., Any]
     multiplies = 0
     if case.subject in MODELS:
         fields = len(workload.field_sizes)
-        options: dict[str, Any] = {"dim": workload.dim, "num_fields": fields}
+        options: dict[str, Any] = {"dim": workload.dim}
+        options["num_fields"] = None if workload.longest_bag else fields
         model = MODELS[case.subject](workload.rows, sparse=case.sparse, **options)
         model.to(device, dtype).eval()  # without dropout
         tables: list[Tensor] = [*model.tables()]
@@ -206,7 +211,7 @@ def _multiplies(module: nn.Module, fields: int) -> int:
 def _over(op: Callable[..., Any], tables: list[Tensor], sparse: bool) -> Callable[..., Any]:
     weight = tables[0]
     keywords = {"linear": tables[1]} if len(tables) > 1 else {}
-    return lambda ids, values: op(ids, weight, values, sparse=sparse, **keywords)
+    return lambda ids, *others: op(ids, weight, *others, sparse=sparse, **keywords)
 
 
 def _lookup_work(

@@ -1,5 +1,7 @@
 """The baselines: each op and model as PyTorch users usually write it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -8,6 +10,7 @@ from fastfm.models import AFM, DCN, DIFM, FFM, FIFM, IFM, NFM, ONN, PNN, DeepFIF
 from fastfm.models.base import PairModel
 from fastfm.models.deep import DeepModel
 from fastfm.models.gated import AttentionScores, GatedModel
+from fastfm.reference import upper_triangle
 
 
 def bi_interaction(x: Tensor) -> Tensor:
@@ -49,40 +52,58 @@ def pair_attention(x: Tensor, w: Tensor, b: Tensor, h: Tensor) -> Tensor:
 
 
 def embedding(ids: Tensor, weight: Tensor, values: Tensor, *, sparse: bool) -> Tensor:
-    return functional.embedding(ids, weight, sparse=sparse) * values.unsqueeze(2)
+    return functional.embedding(ids, weight, sparse=sparse) * values.unsqueeze(-1)
 
 
-def embedding_bag(ids: Tensor, weight: Tensor, values: Tensor, *, sparse: bool) -> Tensor:
+def embedding_bag(
+    ids: Tensor, weight: Tensor, values: Tensor, offsets: Tensor | None = None, *, sparse: bool
+) -> Tensor:
+    options: dict[str, Any] = {"mode": "sum", "include_last_offset": offsets is not None}
     return functional.embedding_bag(
-        ids, weight, per_sample_weights=values, mode="sum", sparse=sparse
+        ids, weight, offsets, per_sample_weights=values, sparse=sparse, **options
     )
 
 
-def linear_term(ids: Tensor, linear: Tensor, values: Tensor, *, sparse: bool) -> Tensor:
+def linear_term(
+    ids: Tensor, linear: Tensor, values: Tensor, offsets: Tensor | None = None, *, sparse: bool
+) -> Tensor:
+    if offsets is not None:
+        return embedding_bag(ids, linear, values, offsets, sparse=sparse).squeeze(1)
     return (functional.embedding(ids, linear, sparse=sparse).squeeze(2) * values).sum(1)
 
 
+def _pairs(e: Tensor, offsets: Tensor | None) -> Tensor:
+    """Of [B, F, K], or of [N, K] in bags."""
+    if offsets is None:
+        return bi_interaction(e)
+    bags = torch.repeat_interleave(offsets.diff(), output_size=len(e))
+    zeros = e.new_zeros(len(offsets) - 1, e.shape[1])
+    return 0.5 * (zeros.index_add(0, bags, e).square() - zeros.index_add(0, bags, e.square()))
+
+
 def lookup_bi_interaction(
-    ids: Tensor, weight: Tensor, values: Tensor, *, linear: Tensor, sparse: bool
+    ids: Tensor,
+    weight: Tensor,
+    values: Tensor,
+    offsets: Tensor | None = None,
+    *,
+    linear: Tensor,
+    sparse: bool,
 ) -> tuple[Tensor, Tensor]:
-    pairs = bi_interaction(embedding(ids, weight, values, sparse=sparse))
-    return pairs, linear_term(ids, linear, values, sparse=sparse)
+    pairs = _pairs(embedding(ids, weight, values, sparse=sparse), offsets)
+    return pairs, linear_term(ids, linear, values, offsets, sparse=sparse)
 
 
 def field_aware_products(ids: Tensor, weight: Tensor, values: Tensor, *, sparse: bool) -> Tensor:
     fields = ids.shape[1]
     vectors = functional.embedding(ids, weight, sparse=sparse).unflatten(2, (fields, -1))
     dots = (vectors * vectors.transpose(1, 2)).sum(3)
-    return _upper_triangle(dots * values.unsqueeze(2) * values.unsqueeze(1))
+    return upper_triangle(dots * values.unsqueeze(2) * values.unsqueeze(1))
 
 
-def _upper_triangle(square: Tensor) -> Tensor:
-    fields = square.shape[1]
-    i, j = torch.triu_indices(fields, fields, 1, device=square.device)
-    return square.flatten(1).gather(1, (i * fields + j).expand(square.shape[0], -1))
-
-
-def logits(model: Model, ids: Tensor, values: Tensor, *, sparse: bool) -> Tensor:
+def logits(
+    model: Model, ids: Tensor, values: Tensor, offsets: Tensor | None = None, *, sparse: bool
+) -> Tensor:
     """What the model computes, from the same parameters."""
     if isinstance(model, GatedModel):
         tables = model.embedding.weight, model.linear.weight
@@ -90,7 +111,7 @@ def logits(model: Model, ids: Tensor, values: Tensor, *, sparse: bool) -> Tensor
         return _gated_logits(model, e, first.squeeze(2)) + model.bias
     first = model.bias
     if model.has_linear_table:
-        first = first + linear_term(ids, model.linear.weight, values, sparse=sparse)
+        first = first + linear_term(ids, model.linear.weight, values, offsets, sparse=sparse)
     if not isinstance(model, PairModel):
         return first
     if isinstance(model, FFM):
@@ -105,7 +126,7 @@ def logits(model: Model, ids: Tensor, values: Tensor, *, sparse: bool) -> Tensor
         return first + _mlp_score(model, torch.cat([e.flatten(1), products], 1))
     if isinstance(model, DeepModel):
         return first + _deep_terms(model, e)
-    pairs = bi_interaction(e)
+    pairs = _pairs(e, offsets)
     if isinstance(model, NFM) and model.head is not None:
         pairs = model.head(model.mlp(pairs))
     return first + pairs.sum(1)
@@ -118,7 +139,7 @@ def _mlp_score(model: DeepModel | DeepFIFM, x: Tensor) -> Tensor:
 def _deep_terms(model: DeepModel, e: Tensor) -> Tensor:
     x = e.flatten(1)
     if isinstance(model, PNN):
-        x = torch.cat([x, _upper_triangle(e @ e.mT)], 1)
+        x = torch.cat([x, upper_triangle(e @ e.mT)], 1)
     result = _mlp_score(model, x)
     if isinstance(model, DCN):
         crossed = x

@@ -1,6 +1,7 @@
 """Runs a list of cases, and reports each as it finishes."""
 
 import csv
+import time
 from collections.abc import Sequence
 from typing import TextIO
 
@@ -15,18 +16,19 @@ from fastfm.bench.cases import (
     MAX_FIELD_AWARE,
     OPTIMIZER,
     PASSES,
+    TAKE_BAGS,
     Case,
 )
 from fastfm.bench.measure import measure
-from fastfm.bench.workloads import WORKLOADS
+from fastfm.bench.workloads import parse_shape
 from fastfm.environment import describe_hardware
 from fastfm.models import FIELD_MODELS
 
 # Most of a run is torch.compile's time, so the quick one leaves most of the compiled passes out.
 QUICK = {(subject, FORWARD) for subject in PASSES}
 QUICK |= {("bi_interaction", DENSE), (OPTIMIZER, ADAGRAD), ("nfm", ADAGRAD)}
-MAX_BATCH = 1 << 20
 MAX_ATTENTION_BATCH = 4096
+RATES_LAST = 10  # seconds, since a shared machine's rates drift
 
 
 def select_cases(
@@ -38,7 +40,7 @@ def select_cases(
             raise ValueError(f"cannot time {subject!r}; choose from {', '.join(PASSES)}")
     cases = [
         Case(subject, mode, workload, batch, dtype)
-        for workload, batch in map(_parse_shape, shapes)
+        for workload, batch in map(parse_shape, shapes)
         for subject in subjects or _default_subjects(batch, quick)
         for mode in PASSES[subject]
         if not quick or (subject, mode) in QUICK
@@ -47,6 +49,7 @@ def select_cases(
     if not cases:
         raise ValueError(
             f"nothing to time: {OPTIMIZER} has only sparse passes, which need float32 or float64, "
+            f"only {', '.join(TAKE_BAGS)} take ragged ids, "
             f"and a field-aware table may hold {MAX_FIELD_AWARE:,} numbers"
         )
     return cases
@@ -63,19 +66,11 @@ def _default_subjects(batch: int, quick: bool) -> list[str]:
 def _can_run(case: Case) -> bool:
     if case.subject in FIELD_AWARE and case.table_size > MAX_FIELD_AWARE:
         return False
+    if case.shape.longest_bag and case.subject not in TAKE_BAGS:
+        return False
     if case.sparse:
         return case.dtype in ("float32", "float64")
     return case.mode != DENSE or case.fits_dense_gradients
-
-
-def _parse_shape(shape: str) -> tuple[str, int]:
-    name, _, batch = shape.partition(":")
-    if name not in WORKLOADS or not batch.isdecimal() or not 1 <= int(batch) <= MAX_BATCH:
-        raise ValueError(
-            f"a workload is NAME:BATCH, with a name among {', '.join(WORKLOADS)} "
-            f"and a batch from 1 to {MAX_BATCH:,}, not {shape!r}"
-        )
-    return name, int(batch)
 
 
 def _check_compiler(device: torch.device) -> None:
@@ -101,7 +96,7 @@ def run_suite(
         torch.cuda.set_device(device)
     hardware, dtype = describe_hardware(device), cases[0].dtype
     measure_rates = timing.rate_meter(device, getattr(torch, dtype))
-    rates = measure_rates()
+    rates, rated_at = measure_rates(), time.monotonic()
     print(
         f"{hardware}, {dtype}\ncopy {rates.copied_bytes / 1e9:,.0f} GB/s, "
         f"zeroing {rates.zeroed_bytes / 1e9:,.0f} GB/s, matmul {rates.flops / 1e9:,.0f} GFLOP/s\n"
@@ -110,8 +105,9 @@ def run_suite(
     writer = None
     for case in cases:
         timing.reset_memory()
-        # A shared machine's rates drift, so each case has its own.
-        for result in measure(case, device, measure_rates(), seconds, compile_stock):
+        if time.monotonic() > rated_at + RATES_LAST:
+            rates, rated_at = measure_rates(), time.monotonic()
+        for result in measure(case, device, rates, seconds, compile_stock):
             print(report.table_line(result), flush=True)
             if csv_file is not None:
                 row = report.csv_row(result, hardware)

@@ -16,6 +16,10 @@ from fastfm.training.step import TrainStep
 Step = Callable[..., Any]
 Optimizer = torch.optim.Optimizer
 
+# At a usual rate a model learns its few batches by heart. Its gradients then turn subnormal, which
+# slows either side by chance.
+LR = 1e-6
+
 
 def update_steps(
     case: Case, setup: Setup, functions: Mapping[str, Step], upstream: tuple[Tensor, ...]
@@ -32,7 +36,7 @@ def update_steps(
         else:
             torch.autograd.backward(as_tuple(function(*batch)), upstream)
 
-    ours = getattr(optim, case.rule)(setup.parameters)
+    ours = getattr(optim, case.rule)(setup.parameters, LR)
     steps: dict[str, Step] = {}
     for name, function in functions.items():
         optimizers = [ours] if name == "ours" else _torch_optimizers(case, setup, name == "eager")
@@ -63,9 +67,11 @@ def _torch_optimizers(case: Case, setup: Setup, sparse: bool) -> list[Optimizer]
         options["capturable"] = True
     if on_gpu and case.rule == "Adagrad" and torch.__version__ < "2.13":
         options = {"foreach": True}
-    optimizers = [kind(dense, **options)] if dense else []
+    optimizers = [kind(dense, LR, **options)] if dense else []
     if sparse:
-        optimizers.append((torch.optim.SparseAdam if case.rule == "Adam" else kind)(setup.tables))
+        optimizers.append(
+            (torch.optim.SparseAdam if case.rule == "Adam" else kind)(setup.tables, LR)
+        )
     return optimizers
 
 
