@@ -11,22 +11,32 @@ namespace {
 constexpr int64_t kBytesAhead = 8192;  // The hardware prefetcher stops at each page.
 
 // Calls fn(sample, first field's row, tile, sums) once the tile's fields are summed.
+template <int Together, class T, class Tile, class Fn>
+FASTFM_INLINE inline void sum_samples(const Fields& x, int64_t b, const Fn& fn) {
+  const T* const sample = static_cast<const T*>(x.data) + b * x.sample_stride;
+  for (int64_t column = 0; column < x.dim; column += Tile::kWidth) {
+    const Tile tile(column, x.dim);
+    PairSum<typename Tile::Values> sums[Together];
+    for (int64_t f = 0; f < x.count; ++f) {
+      tile.prefetch(offset_by(sample, Together * f * x.field_stride + kBytesAhead / sizeof(T)));
+#pragma GCC unroll 4
+      for (int s = 0; s < Together; ++s)
+        sums[s].add(tile.load(sample + s * x.sample_stride + f * x.field_stride));
+    }
+#pragma GCC unroll 4
+    for (int s = 0; s < Together; ++s) fn(b + s, sample + s * x.sample_stride, tile, sums[s]);
+  }
+}
+
 template <class T, class Tile, class Fn>
 void for_each_pair_sum(const Fields& fields, Fn fn) {
-  parallel_for(fields.batch, fields.per_task(), [&](int64_t b0, int64_t b1) {
+  // Each addition waits for the one before, so short rows go several samples at a time.
+  constexpr int kTogether = Tile::kWidth * sizeof(T) <= 16 ? 4 : 1;
+  parallel_for(fields.batch, fields.per_task(), [&](int64_t b, int64_t end) {
     const Fields x = fields;
-    for (int64_t b = b0; b < b1; ++b) {
-      const T* sample = static_cast<const T*>(x.data) + b * x.sample_stride;
-      for (int64_t column = 0; column < x.dim; column += Tile::kWidth) {
-        const Tile tile(column, x.dim);
-        PairSum<typename Tile::Values> sums;
-        for (int64_t f = 0; f < x.count; ++f) {
-          const T* field = sample + f * x.field_stride;
-          tile.prefetch(offset_by(field, kBytesAhead / sizeof(T)));
-          sums.add(tile.load(field));
-        }
-        fn(b, sample, tile, sums);
-      }
+    for (; b + kTogether <= end; b += kTogether) sum_samples<kTogether, T, Tile>(x, b, fn);
+    if constexpr (kTogether > 1) {
+      for (; b < end; ++b) sum_samples<1, T, Tile>(x, b, fn);
     }
   });
 }

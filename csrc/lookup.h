@@ -26,6 +26,9 @@ struct Lookup {
   // What the forward leaves for the backward, wide, or null if none will follow:
   // with Pairs each bag's Total [B, 2, K], and with Mean one over its count [B].
   void* saved;
+  // With Pairs and nothing saved: the pair sum and the total [2, K], wide, of terms that every bag
+  // has beside its own. Or null.
+  const void* shared;
 
   bool is_field_aware() const {
     return pooling == Pooling::FieldProducts || pooling == Pooling::FieldSum;

@@ -20,6 +20,7 @@ void pool(const Lookup& lookup, int64_t first_bag, int64_t last_bag, T* out, T* 
   const bool mean = lookup.pooling == Pooling::Mean;
   const bool with_linear = stages != Stages::Sum && first;
   A* const saved = static_cast<A*>(lookup.saved);
+  const A* const shared = static_cast<const A*>(lookup.shared);
   RowReader reader(bags, first_bag, last_bag);
 
   for (int64_t bag = first_bag; bag < last_bag; ++bag) {
@@ -28,6 +29,10 @@ void pool(const Lookup& lookup, int64_t first_bag, int64_t last_bag, T* out, T* 
     for (int64_t column = 0; column < dim; column += Tile::kWidth) {
       const Tile tile(column, dim);
       PairSum<typename Tile::Values> sums;
+      if (stages == Stages::Pairs && shared) {
+        sums.pairs = tile.load(shared);
+        sums.total.high = tile.load(shared + dim);
+      }
       A linear_sum = 0;
       int64_t present = size;
       for (int64_t j = 0; j < size; ++j) {

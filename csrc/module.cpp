@@ -10,7 +10,9 @@
 #include "lookup.h"
 #include "memory.h"
 #include "pair_attention.h"
+#include "pair_products.h"
 #include "perceptron.h"
+#include "pooled_model.h"
 #include "row_merge.h"
 #include "tensor.h"
 #include "threads.h"
@@ -117,7 +119,7 @@ PairAttention read_pair_attention(const py::list& tensors) {
 }
 
 // `parameters` holds each layer's weight and bias.
-Perceptron read_perceptron(Tensor x, const py::list& parameters, handle saved, handle gradients) {
+Layers read_layers(const py::list& parameters, handle gradients) {
   Layers layers;
   for (size_t i = 0; i < parameters.size(); i += 2) {
     const Tensor w(parameters[i]);
@@ -125,7 +127,11 @@ Perceptron read_perceptron(Tensor x, const py::list& parameters, handle saved, h
                       i + 2 < parameters.size(), gradient(gradients, i),
                       gradient(gradients, i + 1)});
   }
-  return {x.float_dtype(), x.data(), x.size(0), layers, data(saved)};
+  return layers;
+}
+
+Perceptron read_perceptron(Tensor x, const py::list& parameters, handle saved, handle gradients) {
+  return {x.float_dtype(), x.data(), x.size(0), read_layers(parameters, gradients), data(saved)};
 }
 
 // `inputs` is an Update, from fastfm/optim/inputs.py.
@@ -222,6 +228,13 @@ PYBIND11_MODULE(FASTFM_MODULE, m) {
                                              data(grads[3])});
         });
 
+  m.def("pair_products_forward", [](handle x, handle out) {
+    without_gil(pair_products_forward, read_fields(Tensor(x)), data(out));
+  });
+  m.def("pair_products_backward", [](handle x, handle grad_out, handle grad_x) {
+    without_gil(pair_products_backward, read_fields(Tensor(x)), data(grad_out), data(grad_x));
+  });
+
   m.def("perceptron_forward", [](handle x, const py::list& parameters, handle saved, handle out) {
     without_gil(perceptron_forward, read_perceptron(Tensor(x), parameters, saved, py::none()),
                 data(out));
@@ -230,6 +243,15 @@ PYBIND11_MODULE(FASTFM_MODULE, m) {
                                   handle grad_out, handle grad_x, const py::list& grads) {
     without_gil(perceptron_backward, read_perceptron(Tensor(x), parameters, saved, grads),
                 data(grad_out), data(grad_x));
+  });
+
+  m.def("pooled_model_forward", [](const py::tuple& inputs, const std::optional<py::tuple>& context,
+                                   const py::list& parameters, double bias, handle out) {
+    const py::none none;
+    std::optional<Lookup> shared;
+    if (context) shared = read_lookup(*context, Tensor(none));
+    without_gil(pooled_model_forward, read_lookup(inputs, Tensor(none)), shared,
+                read_layers(parameters, none), bias, data(out));
   });
 
   m.def("lookup_forward", [](const py::tuple& inputs, handle out, handle first, handle saved) {

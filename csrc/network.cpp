@@ -6,7 +6,7 @@ namespace fastfm {
 namespace {
 
 // For so few samples, dot products with a weight's rows cost less than to transpose it.
-constexpr int64_t kMaxDottedBatch = 8;
+constexpr int64_t kMaxDottedBatch = 4;
 
 template <class A>
 Matrix<A> weight_of(const Layer& layer) {

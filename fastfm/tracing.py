@@ -6,7 +6,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.compiler import is_compiling
 from torch.jit._trace import is_tracing
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def is_exported() -> bool:
@@ -17,7 +17,7 @@ def is_exported() -> bool:
 
 def is_watched(tensor: Tensor) -> bool:
     """Whether a compiler, a dispatch mode or a tensor subclass expects to see each op."""
-    return is_compiling() or type(tensor) not in _PLAIN or torch._C._len_torch_dispatch_stack() > 0
+    return is_compiling() or type(tensor) not in PLAIN or torch._C._len_torch_dispatch_stack() > 0
 
 
 def is_recorded(tensor: Tensor) -> bool:

@@ -26,7 +26,7 @@ def plain(mlp, head, x):
     return head(mlp(x))
 
 
-@pytest.mark.parametrize("batch", [0, 1, 8, 9, 47, 700])
+@pytest.mark.parametrize("batch", [0, 1, 4, 5, 47, 700])
 @pytest.mark.parametrize(
     "shape", [(1, (), 1), (3, (1, 2), 2), (16, (128, 128), 1), (41, (70, 17, 97), 39)], ids=str
 )

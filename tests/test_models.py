@@ -130,8 +130,10 @@ def test_tiny_batches(name, batch):
 def test_copies_and_casts(name):
     model, ids = build(name), field_ids(5)
     with torch.inference_mode():
-        expected = model(ids)
-    model(ids).sum().backward()  # Nothing from inference mode may have stayed behind.
+        inferred = model(ids)
+    expected = model(ids)
+    torch.testing.assert_close(inferred, expected)
+    expected.sum().backward()  # Nothing from inference mode may have stayed behind.
     assert torch.equal(copy.deepcopy(model)(ids), expected)
     assert torch.equal(pickle.loads(pickle.dumps(model))(ids), expected)
     torch.testing.assert_close(model.double()(ids).float(), expected)

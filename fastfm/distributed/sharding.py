@@ -50,7 +50,7 @@ class ShardedTable(FieldEmbedding):
             )
         return self.fetched
 
-    def lookup_options(self, ids: Tensor, offsets: Tensor | None) -> dict[str, Any]:
+    def lookup_options(self, ids: Tensor, offsets: Tensor | None, weight: Tensor) -> dict[str, Any]:
         """The ids are checked, and name fetched rows, which all get a gradient."""
         return {}
 

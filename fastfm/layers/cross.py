@@ -1,10 +1,14 @@
 """The cross network of DCN."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from fastfm.ops.checks import FLOATS, check_tensor, whole, wrong_shape
+
+Parts = Sequence[Tensor]
 
 
 class CrossNetwork(nn.Module):
@@ -25,25 +29,35 @@ class CrossNetwork(nn.Module):
         nn.init.zeros_(self.b)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * self._multiple(self._dots(x, self.w)) + self.b.sum(0)
+        b = self.b
+        (*dots, _), (*shifts, _) = self._dots(x, self.w, b)
+        return torch.addcmul(b.sum(0), x, self._multiple(dots, shifts))
 
     def project(self, x: Tensor, weight: Tensor) -> Tensor:
         """self(x) @ weight.T, without building self(x)."""
-        dots, layers = self._dots(x, torch.cat([self.w, weight])), len(self.w)
-        return dots[:, layers:] * self._multiple(dots[:, :layers]) + (weight * self.b.sum(0)).sum(1)
+        (*dots, dot), (*shifts, shift) = self._dots(x, torch.cat([self.w, weight]), self.b)
+        return torch.addcmul(shift, self._multiple(dots, shifts), dot)
 
-    def _dots(self, x: Tensor, vectors: Tensor) -> Tensor:
+    @staticmethod
+    def _dots(x: Tensor, vectors: Tensor, b: Tensor) -> tuple[Parts, Parts]:
+        """Each vector's product with x0, and with the sum of the biases before it.
+
+        There is a part for each layer, and a last one for any vectors after the layers'.
+        """
         check_tensor("x", x, FLOATS)
-        if x.ndim != 2 or x.shape[1] != self.w.shape[1]:
-            raise wrong_shape("x", x, f"[B, {self.w.shape[1]}]")
-        return functional.linear(x, vectors).to(x.dtype)
+        if x.ndim != 2 or x.shape[1] != b.shape[1]:
+            raise wrong_shape("x", x, f"[B, {b.shape[1]}]")
+        layers = b.shape[0]
+        sizes = [1] * layers + [vectors.shape[0] - layers]
+        dots = functional.linear(x, vectors).to(x.dtype).split_with_sizes(sizes, 1)
+        return dots, functional.linear(vectors, b).tril(-1).sum(1).split_with_sizes(sizes)
 
-    def _multiple(self, dots: Tensor) -> Tensor:
-        """[B, 1], from x0 . w for each layer."""
-        earlier = functional.pad(self.b[:-1], (0, 0, 1, 0)).cumsum(0)
-        shifts, multiple = (earlier * self.w).sum(1), torch.ones_like(dots[:, :1])
-        for dot, shift in zip(dots.split(1, 1), shifts.unbind(), strict=True):
-            multiple = multiple + (multiple * dot + shift)
+    @staticmethod
+    def _multiple(dots: Parts, shifts: Parts) -> Tensor:
+        """[B, 1]: that of x0 in the last layer's result."""
+        multiple = dots[0] + 1
+        for dot, shift in zip(dots[1:], shifts[1:], strict=True):
+            multiple = torch.addcmul(multiple + shift, multiple, dot)
         return multiple
 
     def extra_repr(self) -> str:

@@ -68,21 +68,30 @@ class FieldEmbedding(nn.Embedding):
         nn.init.normal_(rows[self.num_embeddings :], std=self.init_std)
         self.replace_rows(rows)
 
-    def lookup_options(self, ids: Tensor, offsets: Tensor | None) -> dict[str, Any]:
+    def lookup_arguments(
+        self, ids: Tensor, values: Tensor | None, offsets: Tensor | None
+    ) -> dict[str, Any]:
         """The keywords with which an op looks these ids up, once their shapes fit the fields."""
+        weight = self.weight
+        arguments = {"ids": ids, "weight": weight, "values": values}
+        if offsets is not None:
+            arguments["offsets"] = offsets
+        return arguments | self.lookup_options(ids, offsets, weight)
+
+    def lookup_options(self, ids: Tensor, offsets: Tensor | None, weight: Tensor) -> dict[str, Any]:
         self.layout.check(ids, offsets)
-        starts = self.layout.field_starts(self.weight)
+        starts = self.layout.field_starts(weight)
         return {"padding_idx": self.padding_idx, "field_starts": starts, "sparse": self.sparse}
 
     def forward(
         self, ids: Tensor, values: Tensor | None = None, offsets: Tensor | None = None
     ) -> Tensor:
-        options, fields = self.lookup_options(ids, offsets), self.layout.num_fields
+        arguments, fields = self.lookup_arguments(ids, values, offsets), self.layout.num_fields
         if offsets is None:
-            return ops.embedding(ids, self.weight, values, **options)
+            return ops.embedding(**arguments)
         if fields is None:
             raise ValueError("offsets need fields: give num_fields, or features as field sizes")
-        pooled = ops.embedding_bag(ids, self.weight, values, offsets, mode=self.pooling, **options)
+        pooled = ops.embedding_bag(mode=self.pooling, **arguments)
         return pooled.view(pooled.shape[0] // fields, fields, self.embedding_dim)
 
     def pools_fields(self, offsets: Tensor | None) -> bool:
@@ -93,8 +102,7 @@ class FieldEmbedding(nn.Embedding):
         """[B, dim]: the sum of each sample's embeddings."""
         if self.pools_fields(offsets):
             return torch.sum(self(ids, values, offsets), 1)
-        options = self.lookup_options(ids, offsets)
-        return ops.embedding_bag(ids, self.weight, values, offsets, **options)
+        return ops.embedding_bag(**self.lookup_arguments(ids, values, offsets))
 
 
 class EmbeddingBag(nn.EmbeddingBag):

@@ -41,8 +41,7 @@ class FieldAwareEmbedding(FieldEmbedding):
     ) -> Tensor:
         """[B, F (F - 1) / 2]: `ops.field_aware_products`, of each field's id or pooled bag."""
         if offsets is None:
-            options = self.lookup_options(ids, offsets)
-            return ops.field_aware_products(ids, self.weight, values, **options)
+            return ops.field_aware_products(**self.lookup_arguments(ids, values, None))
         pooled = self(ids, values, offsets)
         rows = pooled.flatten(0, 1)
         places = torch.arange(rows.shape[0], device=rows.device).view(pooled.shape[:2])

@@ -10,9 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastfm.layers.hooks import is_plain
+from fastfm.layers.hooks import has_global_hooks, is_hooked, is_plain
+from fastfm.ops.backend import is_eager_cpp
 from fastfm.ops.checks import whole
-from fastfm.ops.perceptron import can_fuse, perceptron, suits
+from fastfm.ops.perceptron import can_fuse, perceptron
 
 Activation = str | Callable[[], nn.Module]
 
@@ -41,6 +42,16 @@ class BatchNorm(nn.BatchNorm1d):
 def stages(**modules: nn.Module | None) -> nn.Sequential:
     """The modules that are switched on. Names keep state dict keys the same whichever those are."""
     return nn.Sequential(OrderedDict((name, m) for name, m in modules.items() if m is not None))
+
+
+def is_idle(steps: nn.Module) -> bool:
+    """Whether these stages would give their input back, as none at all do."""
+    if not is_plain(steps, nn.Sequential):
+        return False
+    for step in steps._modules.values():
+        if step is None or step.training or not is_plain(step, nn.Dropout):
+            return False
+    return True
 
 
 def dropout_stage(name: str, rate: float) -> nn.Module | None:
@@ -96,25 +107,39 @@ class MLP(nn.Module):
 
 def through_head(mlp: nn.Module | None, head: nn.Module, x: Tensor) -> Tensor:
     """head(mlp(x)), or head(x) without an MLP, as one kernel where that is the same and faster."""
-    parameters = _relu_network(mlp, head) if suits(x) else None
-    if parameters is not None and can_fuse(x, parameters):
+    parameters = fused_parameters(mlp, head, x) if is_eager_cpp(x) and x.ndim == 2 else None
+    if parameters is not None:
         return perceptron(x, parameters)
     out: Tensor = head(x if mlp is None else mlp(x))
     return out
 
 
-def _relu_network(mlp: Any, head: nn.Module) -> list[Any] | None:
-    """Each layer's weight and bias, if nothing but ReLUs stands between them."""
-    if not (mlp is None or is_plain(mlp, MLP)):
+def fused_parameters(mlp: Any, head: nn.Module, x: Tensor) -> list[Any] | None:
+    """Each layer's weight and bias, if only ReLUs stand between them and the kernel takes x.
+
+    It runs on every call, so it reads the modules' dicts: their attributes cost a microsecond each.
+    """
+    if has_global_hooks() or not (mlp is None or (type(mlp) is MLP and not is_hooked(mlp))):
         return None
-    linears = []
-    for layer in () if mlp is None else mlp._modules["layers"]._modules.values():
-        if not is_plain(layer, nn.Sequential):
+    acting: list[Any] = []
+    for layer in () if mlp is None else vars(mlp)["_modules"]["layers"]._modules.values():
+        if type(layer) is not nn.Sequential or is_hooked(layer):
             return None
-        acting = [m for m in layer._modules.values() if m.training or not is_plain(m, nn.Dropout)]
-        if len(acting) != 2 or not is_plain(acting[1], nn.ReLU):
+        acting += layer._modules.values()
+    parameters: list[Any] = []
+    expected: type = nn.Linear
+    for module in (*acting, head):
+        kind = type(module)
+        if is_hooked(module):
             return None
-        linears.append(acting[0])
-    if not all(is_plain(linear, nn.Linear) for linear in (*linears, head)):
-        return None
-    return [x for linear in (*linears, head) for x in (linear.weight, linear.bias)]
+        if kind is expected is nn.Linear:
+            own = module._parameters
+            if "weight" not in own or "bias" not in own:
+                return None
+            parameters += own["weight"], own["bias"]
+            expected = nn.ReLU
+        elif kind is expected:
+            expected = nn.Linear
+        elif kind is not nn.Dropout or module.training:
+            return None
+    return parameters if type(head) is nn.Linear and can_fuse(x, parameters) else None

@@ -1,13 +1,14 @@
 """What the models share: their tables, and their input."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastfm import ops
 from fastfm.layers import FieldEmbedding
 from fastfm.layers.features import Features, FieldLayout
+from fastfm.models.ranking import Given, Part, for_each_candidate, read_parts, whole_samples
 from fastfm.ops.checks import FLOATS, check_tensor, whole, wrong_shape
 
 
@@ -85,7 +86,32 @@ class Model(nn.Module, ABC):
         *,
         dense: Tensor | None = None,
     ) -> Tensor:
-        logits = self.terms(ids, values, offsets, self.for_mlp(dense)) + self.bias
+        return self.add_plain_terms(self.terms(ids, values, offsets, self.for_mlp(dense)), dense)
+
+    def score(self, context: Given, candidates: Given, *, dense: Tensor | None = None) -> Tensor:
+        """Logits [N] of N candidates for one user, as `forward` gives them on whole samples.
+
+        `context` [C] holds the ids of the first C fields, and `candidates` [N, F - C] the rest.
+        Either may be a tuple (ids, values, offsets). One row of `dense` stands for all N.
+        """
+        user, items = read_parts(context, candidates, self.layout.num_fields, self.bias.device)
+        return self.score_parts(user, items, for_each_candidate(dense, items.samples))
+
+    def score_parts(self, user: Part, items: Part, dense: Tensor | None) -> Tensor:
+        inputs = whole_samples(user, items, self.layout.num_fields is not None)
+        logits: Tensor = self(*inputs, dense=dense)
+        return logits
+
+    @property
+    def layout(self) -> FieldLayout:
+        """How ids are arranged, which all tables share."""
+        table: Any = self.linear if self.has_linear_table else self.embedding
+        layout: FieldLayout = table.layout
+        return layout
+
+    def add_plain_terms(self, terms: Tensor, dense: Tensor | None) -> Tensor:
+        """Adds the bias and the linear term of `dense`."""
+        logits = terms + self.bias
         if self.dense_weight is None:
             return logits
         numbers = checked_dense(dense, logits, "linear_dense_dim", self.linear_dense_dim)
@@ -129,21 +155,6 @@ class PairModel(Model):
 
     def add_tables(self) -> None:
         """For a model that has more than these two."""
-
-    def interact(
-        self, ids: Tensor, values: Tensor | None, offsets: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """P [B, dim], the Bi-Interaction of the embeddings, and the linear term, [B]."""
-        table = self.embedding
-        if table.pools_fields(offsets):
-            pairs = ops.bi_interaction(table(ids, values, offsets))
-            return pairs, self.linear.sum(ids, values, offsets).squeeze(1)
-        options = table.lookup_options(ids, offsets)
-        pairs, first = ops.lookup_bi_interaction(
-            ids, table.weight, values, offsets, linear=self.linear.weight, **options
-        )
-        assert first is not None
-        return pairs, first
 
 
 class FieldModel(PairModel):

@@ -39,6 +39,6 @@ class DeepModel(FieldModel):
         outputs = self.num_fields if self.scores_each_field else 1
         self.head = nn.Linear(self.mlp.out_features, outputs, bias=False)
 
-    def scores(self, e: Tensor, dense: Tensor | None) -> Tensor:
+    def mlp_head(self, e: Tensor, dense: Tensor | None) -> Tensor:
         """head(MLP(flatten(e))): [B, F] or [B, 1]."""
         return through_head(self.mlp, self.head, join_dense(e.flatten(1), dense, self.dense_dim))

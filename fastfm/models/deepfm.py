@@ -17,4 +17,4 @@ class DeepFM(DeepModel):
     ) -> Tensor:
         e = self.embedding(ids, values, offsets)
         first = self.linear.sum(ids, values, offsets)
-        return ops.bi_interaction(e).sum(1) + (first + self.scores(e, dense)).squeeze(1)
+        return ops.bi_interaction(e).sum(1) + (first + self.mlp_head(e, dense)).squeeze(1)

@@ -24,9 +24,7 @@ class FFM(PairModel):
         if offsets is not None:
             first = self.linear.sum(ids, values, offsets).squeeze(1)
             return first + table.products(ids, values, offsets).sum(1)
-        options = table.lookup_options(ids, offsets)
-        pairs, linear = ops.field_aware_fm(
-            ids, table.weight, values, linear=self.linear.weight, **options
-        )
+        arguments = table.lookup_arguments(ids, values, None)
+        pairs, linear = ops.field_aware_fm(linear=self.linear.weight, **arguments)
         assert linear is not None
         return linear + pairs

@@ -2,14 +2,15 @@
 
 from torch import Tensor
 
-from fastfm.models.base import PairModel
+from fastfm.models.pooled import PooledModel
+from fastfm.ops.perceptron import Parameters
 
 
-class FM(PairModel):
+class FM(PooledModel):
     """logit = bias + sum_i w_i x_i + sum_{i<j} <e_i, e_j>, where e_i = x_i v_i."""
 
-    def terms(
-        self, ids: Tensor, values: Tensor | None, offsets: Tensor | None, dense: Tensor | None
-    ) -> Tensor:
-        pairs, first = self.interact(ids, values, offsets)
-        return first + pairs.sum(1)
+    def pair_term(self, pairs: Tensor, dense: Tensor | None) -> Tensor:
+        return pairs.sum(1)
+
+    def pair_layers(self, table: Tensor) -> Parameters:
+        return []

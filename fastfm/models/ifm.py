@@ -16,7 +16,7 @@ class IFM(DeepModel, GatedModel):
     scores_each_field = True
 
     def gate(self, e: Tensor, dense: Tensor | None) -> Tensor:
-        return self.num_fields * self.scores(e, dense).softmax(1, dtype=e.dtype)
+        return self.num_fields * self.mlp_head(e, dense).softmax(1, dtype=e.dtype)
 
 
 class DIFM(DeepModel, GatedModel):
@@ -57,5 +57,5 @@ class DIFM(DeepModel, GatedModel):
         self.vector = AttentionScores(self.num_fields, dim, heads, head_dim)
 
     def gate(self, e: Tensor, dense: Tensor | None) -> Tensor:
-        gate: Tensor = self.vector(e).to(e.dtype) + self.scores(e, dense)
+        gate: Tensor = self.vector(e).to(e.dtype) + self.mlp_head(e, dense)
         return gate

@@ -1,17 +1,28 @@
 """The neural factorization machine (He and Chua, 2017)."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastfm.layers import MLP
 from fastfm.layers.features import Features
-from fastfm.layers.mlp import Activation, BatchNorm, dropout_stage, stages, through_head
-from fastfm.models.base import PairModel, join_dense
+from fastfm.layers.mlp import (
+    Activation,
+    BatchNorm,
+    dropout_stage,
+    fused_parameters,
+    is_idle,
+    stages,
+    through_head,
+)
+from fastfm.models.base import join_dense
+from fastfm.models.pooled import PooledModel
+from fastfm.ops.perceptron import Parameters
 
 
-class NFM(PairModel):
+class NFM(PooledModel):
     """logit = bias + sum_i w_i x_i + head(MLP(P)), where P = sum_{i<j} e_i * e_j.
 
     `batch_norm` acts on P as well as in the MLP, and `pool_dropout` on P alone. `dense`
@@ -53,11 +64,15 @@ class NFM(PairModel):
         self.mlp = MLP(width, hidden, dropout=dropout, batch_norm=batch_norm, activation=activation)
         self.head = nn.Linear(self.mlp.out_features, 1, bias=False) if head == "linear" else None
 
-    def terms(
-        self, ids: Tensor, values: Tensor | None, offsets: Tensor | None, dense: Tensor | None
-    ) -> Tensor:
-        pairs, first = self.interact(ids, values, offsets)
-        x = join_dense(self.pool(pairs), dense, self.dense_dim)
+    def pair_term(self, pairs: Tensor, dense: Tensor | None) -> Tensor:
+        x = join_dense(pairs if is_idle(self.pool) else self.pool(pairs), dense, self.dense_dim)
         if self.head is None:
-            return first + torch.sum(self.mlp(x), 1)
-        return first + through_head(self.mlp, self.head, x).squeeze(1)
+            return torch.sum(self.mlp(x), 1)
+        return through_head(self.mlp, self.head, x).squeeze(1)
+
+    def pair_layers(self, table: Tensor) -> Parameters | None:
+        children: dict[str, Any] = self._modules  # faster than attributes
+        if children.get("head") is None or self.dense_dim or not is_idle(children["pool"]):
+            return None
+        layers = fused_parameters(children["mlp"], children["head"], table)
+        return layers if layers and layers[-2].shape[0] == 1 else None

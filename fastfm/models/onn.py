@@ -30,4 +30,4 @@ class ONN(DeepModel):
     ) -> Tensor:
         e = self.embedding(ids, values, offsets).flatten(1)
         x = torch.cat([e, self.field_aware.products(ids, values, offsets)], 1)
-        return (self.linear.sum(ids, values, offsets) + self.scores(x, dense)).squeeze(1)
+        return (self.linear.sum(ids, values, offsets) + self.mlp_head(x, dense)).squeeze(1)

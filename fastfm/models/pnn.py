@@ -1,9 +1,9 @@
 """The product-based neural network (Qu et al., 2016), with inner products."""
 
-import torch
 from torch import Tensor
 
 from fastfm.models.deep import DeepModel
+from fastfm.ops.pair_products import with_pair_products
 
 
 class PNN(DeepModel):
@@ -18,8 +18,5 @@ class PNN(DeepModel):
     def terms(
         self, ids: Tensor, values: Tensor | None, offsets: Tensor | None, dense: Tensor | None
     ) -> Tensor:
-        e, fields = self.embedding(ids, values, offsets), self.num_fields
-        i, j = torch.triu_indices(fields, fields, 1, device=e.device)
-        places = (i * fields + j).expand(e.shape[0], -1)
-        products = (e @ e.mT).flatten(1).gather(1, places).to(e.dtype)
-        return self.scores(torch.cat([e.flatten(1), products], 1), dense).squeeze(1)
+        x = with_pair_products(self.embedding(ids, values, offsets))
+        return self.mlp_head(x, dense).squeeze(1)

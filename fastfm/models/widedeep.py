@@ -12,4 +12,4 @@ class WideDeep(DeepModel):
         self, ids: Tensor, values: Tensor | None, offsets: Tensor | None, dense: Tensor | None
     ) -> Tensor:
         e = self.embedding(ids, values, offsets)
-        return (self.linear.sum(ids, values, offsets) + self.scores(e, dense)).squeeze(1)
+        return (self.linear.sum(ids, values, offsets) + self.mlp_head(e, dense)).squeeze(1)

@@ -4,9 +4,10 @@ import os
 import threading
 from importlib.util import find_spec
 
+import torch
 from torch import Tensor
 
-from fastfm.tracing import is_exported
+from fastfm.tracing import is_exported, is_watched
 
 BACKENDS = ("cpp", "triton", "reference")
 HAS_TRITON = find_spec("triton") is not None
@@ -69,3 +70,10 @@ def choose_backend(tensor: Tensor, past_triton_limit: str | None = None) -> str:
                 f"but these are on {tensor.device}"
             )
     return name
+
+
+def is_eager_cpp(x: Tensor) -> bool:
+    """Whether a kernel that has only an eager C++ form, in float32 and float64, may take x."""
+    if is_watched(x) or not x.is_cpu or x.itemsize < 4 or not x.is_floating_point():
+        return False
+    return choose_backend(x) == "cpp" and not torch.is_autocast_enabled("cpu")

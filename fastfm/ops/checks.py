@@ -61,7 +61,7 @@ def contiguous_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def with_dense_rows(tensor: Tensor) -> Tensor:
     """The tensor, copied only if the elements along its last axis are not adjacent."""
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+    return tensor if tensor.stride()[-1] == 1 else tensor.contiguous()
 
 
 def laid_out_for_cpp(x: Tensor, *small: Tensor | None) -> list[Any]:

@@ -5,12 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from fastfm.ops import cpu
-from fastfm.ops.backend import choose_backend
-from fastfm.ops.registry import empty_gradients, refuse_second_derivative
-from fastfm.tracing import is_watched
+from fastfm.ops.registry import empty_gradients, needs_function, refuse_second_derivative
+from fastfm.tracing import PLAIN
 
 # Wider layers leave the cache, and torch's BLAS is built for those.
 MAX_WEIGHTS = 1 << 16
@@ -19,37 +17,28 @@ MAX_WEIGHTS = 1 << 16
 Parameters = Sequence[Any]
 
 
-def suits(x: Tensor) -> bool:
-    """Whether the kernel can take this input, in this mode."""
-    if (
-        is_watched(x)
-        or not x.is_cpu
-        or x.ndim != 2
-        or x.dtype not in (torch.float32, torch.float64)
-    ):
-        return False
-    return choose_backend(x) == "cpp" and not torch.is_autocast_enabled("cpu")
-
-
 def can_fuse(x: Tensor, parameters: Parameters) -> bool:
-    """For an x that suits. Anything else, bad shapes too, is for torch's own layers."""
-    dtype = x.dtype
-    inputs, weights = x.shape[1], 0
-    for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
-        shape = weight.shape
-        if shape[1:] != (inputs,) or not (bias is None or bias.shape == shape[:1]):
+    """For inputs as wide as x, which is_eager_cpp. Bad shapes are for torch's own layers."""
+    dtype, inputs, weights = x.dtype, x.shape[1], 0
+    for layer in range(0, len(parameters), 2):
+        shape, bias = parameters[layer].shape, parameters[layer + 1]
+        if len(shape) != 2 or shape[1] != inputs:
             return False
         weights += shape[0] * inputs
         inputs = shape[0]
-    return 0 < weights <= MAX_WEIGHTS and all(
-        p is None or (p.dtype is dtype and p.is_cpu and p.is_contiguous() and not is_watched(p))
-        for p in parameters
-    )
+        if weights > MAX_WEIGHTS or not (bias is None or bias.shape == (inputs,)):
+            return False
+    for p in parameters:
+        if not (
+            p is None or (type(p) in PLAIN and p.dtype is dtype and p.is_cpu and p.is_contiguous())
+        ):
+            return False
+    return weights > 0
 
 
 def perceptron(x: Tensor, parameters: Parameters) -> Tensor:
     """[B, inputs] -> [B, outputs]: linear layers, with a ReLU after each but the last."""
-    if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+    if needs_function(torch.is_grad_enabled()):
         out: Tensor = Perceptron.apply(x.contiguous(), *parameters)
         return out
     return _forward(x.contiguous(), parameters, None)

@@ -36,6 +36,11 @@ def any_tracked(tensors: Tensors) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
+def needs_function(tracked: bool) -> bool:
+    """A Function refuses forward-mode tangents, which a bare kernel would drop."""
+    return tracked or forward_ad._current_level >= 0
+
+
 def empty_gradients(*arguments: Any) -> tuple[torch.Tensor | None, ...]:
     """The arguments start with tensors, and the last one says which of them want a gradient."""
     return tuple(
@@ -85,13 +90,14 @@ def differentiable(
     torch.library.register_autograd(op, backward, setup_context=save, lib=_library)
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(name, (torch.autograd.Function,), methods)
+    # Function.apply's Python part costs microseconds, and serves only torch.func.
+    apply = super(torch.autograd.Function, function).apply
 
     def call(tensor: torch.Tensor, tracked: bool, *inputs: Any) -> Any:
         if is_watched(tensor):
             return op(*inputs)
-        # The Function refuses forward-mode tangents; a bare kernel would drop them.
-        if tracked or forward_ad._current_level >= 0:
-            return function.apply(*inputs)
-        return run(*inputs)
+        if not needs_function(tracked):
+            return run(*inputs)
+        return (function.apply if torch._C._are_functorch_transforms_active() else apply)(*inputs)
 
     return call

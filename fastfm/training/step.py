@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -83,7 +83,8 @@ class TrainStep:
         target: Tensor,
         weight: Tensor | None,
     ) -> Tensor:
-        self._clear_gradients()
+        parameters = *parameters_of(self.optimizer), *self.model.parameters()
+        _clear_gradients(parameters)
         device = target.device.type
         forward: AbstractContextManager[Any] = nullcontext()
         backward: AbstractContextManager[Any] = nullcontext()
@@ -96,13 +97,9 @@ class TrainStep:
         with backward:
             loss.backward()
             self.optimizer.step()
-        self._clear_gradients()
+        _clear_gradients(parameters)
         torch.clear_autocast_cache()
         return loss.detach()
-
-    def _clear_gradients(self) -> None:
-        for parameter in (*parameters_of(self.optimizer), *self.model.parameters()):
-            parameter.grad = None
 
     def _loss(
         self,
@@ -130,6 +127,11 @@ class TrainStep:
             )
         weighted = losses * weight.view(-1, *[1] * (losses.ndim - 1))
         return weighted.sum() if reduction == "sum" else weighted.mean()
+
+
+def _clear_gradients(parameters: Iterable[Tensor]) -> None:
+    for parameter in parameters:
+        parameter.grad = None
 
 
 def _spans_ranks(model: nn.Module) -> bool:

@@ -59,6 +59,10 @@ def assert_trains_like_one_process(
     # The other ranks' dense weights show here.
     inputs = samples.map(lambda x: x.to(device)).inputs
     torch.testing.assert_close(model.eval()(*inputs).cpu(), twin.eval()(*samples.inputs))
+    ids = field_ids(2 + dist.get_rank())
+    with torch.no_grad():
+        scores = model.score(ids[0, :1].to(device), ids[:, 1:].to(device))
+    torch.testing.assert_close(scores.cpu(), twin.score(ids[0, :1], ids[:, 1:]))
 
 
 def every_model_and_input():

@@ -10,8 +10,8 @@ from fastfm.ops.checks import contiguous_as, sum_dtype, with_dense_rows
 from fastfm.ops.lookup.inputs import Gradients, LookupInputs, Wanted
 
 
-def _laid_out(inputs: LookupInputs) -> tuple[Any, ...]:
-    """The inputs in the layout and dtypes that the kernels read."""
+def laid_out(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The fields of LookupInputs, in the layout and dtypes that the kernels read."""
     ids, weight, values, offsets, linear, field_starts, padding_row, pooling = inputs
     return (
         ids.contiguous(),
@@ -26,7 +26,7 @@ def _laid_out(inputs: LookupInputs) -> tuple[Any, ...]:
 
 
 def forward(inputs: LookupInputs, out: Tensor, first: Tensor | None, saved: Tensor | None) -> None:
-    cpu.kernels.lookup_forward(_laid_out(inputs), out, first, saved)
+    cpu.kernels.lookup_forward(laid_out(inputs), out, first, saved)
 
 
 def backward(
@@ -40,7 +40,7 @@ def backward(
     """A sparse gradient has most repeated ids merged, but is not coalesced."""
     ids, weight = inputs.ids, inputs.weight
     (table_rows, dim), wide = weight.shape, sum_dtype(weight.dtype)
-    arguments = _laid_out(inputs), saved, grad_out, grad_first
+    arguments = laid_out(inputs), saved, grad_out, grad_first
 
     def allocate(height: int) -> tuple[Tensor | None, ...]:
         return (

@@ -1,6 +1,8 @@
 """Allocation and autograd for the lookups, on either back end."""
 
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,8 +22,8 @@ _INPUTS = (
     "Tensor? field_starts, SymInt padding_row, str pooling, str backend"
 )
 
-
 _kernels = kernel_loader("fastfm.ops.lookup")
+_inputs: Callable[[Any], LookupInputs] = partial(tuple.__new__, LookupInputs)  # _make, but faster
 
 
 def _pooled_shape(
@@ -47,12 +49,12 @@ def _empty_outputs(*arguments: Any) -> Outputs:
 
 def _forward(*arguments: Any) -> Outputs:
     outputs = _empty_outputs(*arguments)
-    _kernels(arguments[8]).forward(LookupInputs._make(arguments[:8]), *outputs)
+    _kernels(arguments[8]).forward(_inputs(arguments[:8]), *outputs)
     return outputs
 
 
 def _empty_gradients(*arguments: Any) -> tuple[Tensor | None, ...]:
-    inputs, wanted = LookupInputs._make(arguments[:8]), arguments[-1]
+    inputs, wanted = _inputs(arguments[:8]), arguments[-1]
     return tuple(
         tensor.new_empty(tensor.shape) if tensor is not None and is_wanted else None
         for tensor, is_wanted in zip(
@@ -62,7 +64,7 @@ def _empty_gradients(*arguments: Any) -> tuple[Tensor | None, ...]:
 
 
 def _backward(*arguments: Any, sparse: bool = False) -> tuple[Tensor | None, ...]:
-    inputs = LookupInputs._make(arguments[:8])
+    inputs = _inputs(arguments[:8])
     backend, saved, grad_out, grad_first, wanted = arguments[8:]
     if grad_first is not None:
         grad_first = grad_first.contiguous()
