@@ -6,7 +6,7 @@ CPP := $(wildcard csrc/*.cpp csrc/*.h csrc/keys/*)
 INSTALLED := .venv/.installed
 BUILT := .venv/.built
 
-.PHONY: demo test lint format sanitize check-install bench setup clean
+.PHONY: demo test lint format sanitize fuzz sanitized-build sanitize-gpu soak check-install bench setup clean
 
 demo: $(BUILT)
 	$(BIN)/fastfm train --epochs 20
@@ -31,9 +31,24 @@ format: $(INSTALLED)
 # Python is not built with them, so their runtime is preloaded, and it frees little at exit.
 SANITIZED = LD_PRELOAD="$(foreach l,asan stdc++,$(shell $(CXX) -print-file-name=lib$(l).so))" \
 	ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitize/lib
-sanitize: $(INSTALLED)
+sanitized-build: $(INSTALLED)
 	FASTFM_SANITIZE=1 $(BIN)/python setup.py -q build -b build/sanitize --build-lib build/sanitize/lib
-	$(SANITIZED) $(PYTEST) --capture=sys tests/ops tests/optim tests/test_fused_mlp.py -k "cpp and not compile"
+
+sanitize: sanitized-build
+	$(SANITIZED) $(PYTEST) --capture=sys tests/ops tests/optim tests/models -k "cpp and not compile"
+
+fuzz: sanitized-build
+	$(SANITIZED) $(PYTEST) --capture=sys tests/fuzz --hypothesis-profile=fuzz -k "not triton"
+
+# torch's caching allocator would hide a read past a tensor's end.
+sanitize-gpu: $(BUILT)
+	for tool in memcheck racecheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+		$(BIN)/pytest -q tests/ops/test_results.py tests/optim/test_rules.py -k triton-cuda || exit; \
+	done
+
+soak: $(BUILT)
+	$(BIN)/pytest -q -s -m soak
 
 check-install: $(INSTALLED)
 	$(BIN)/pytest -q -m install

@@ -12,7 +12,7 @@ from fastfm.bench.timing import Run
 from fastfm.environment import describe_hardware
 
 Row = dict[str, object]
-SECONDS = 0.6
+SECONDS = 0.5
 
 
 def timed_row(
@@ -27,11 +27,23 @@ def timed_row(
 ) -> Row:
     """Each run makes that many calls."""
     seconds = timing.median_seconds({"ours": ours, "other": other}, device, SECONDS)
+    times = (1e6 * time / calls for time in seconds.values())
+    return result_row(device, subject, shape, job, against, *times)
+
+
+def result_row(
+    device: torch.device,
+    subject: str,
+    shape: str,
+    job: str,
+    against: str,
+    ours: float,
+    other: float,
+) -> Row:
     return {
         **{"subject": subject, "shape": shape, "job": job, "against": against},
-        **{f"{side}_us": round(1e6 * time / calls, 1) for side, time in seconds.items()},
-        "speedup": round(seconds["other"] / seconds["ours"], 2),
-        "hardware": describe_hardware(device),
+        **{"ours_us": round(ours, 1), "other_us": round(other, 1)},
+        **{"speedup": round(other / ours, 3), "hardware": describe_hardware(device)},
     }
 
 

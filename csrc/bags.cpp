@@ -120,7 +120,10 @@ int64_t Bags::first_bag_from(int64_t entry) const {
 int64_t Bags::per_task(int64_t dim) const {
   const int64_t mean_size = count ? std::max<int64_t>(1, entries / count) : 1;
   const int64_t least = ceil_div(std::clamp<int64_t>((1 << 15) / dim, 128, 2048), mean_size);
-  return std::min(grain_for(count, least), ceil_div(kMaxTaskIds, mean_size));
+  // Ragged tasks differ in size, so they are smaller, lest one thread be left with a long last one.
+  const int64_t most = ceil_div(offsets ? kMaxTaskIds / 2 : kMaxTaskIds, mean_size);
+  const int64_t grain = grain_for(count, least), threads = grain > most ? thread_count() : 0;
+  return threads ? ceil_div(count, ceil_div(count, most * threads) * threads) : grain;
 }
 
 RowReader::RowReader(const Bags& bags, int64_t first, int64_t last)

@@ -10,6 +10,8 @@
 
 #if defined(__F16C__) || defined(__FMA__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 // Kernels are written as small functions and lambdas, whose vectors must stay in registers.
@@ -239,6 +241,11 @@ FASTFM_INLINE inline V multiply_add(V a, V b, V c) {
 #if defined(__FMA__)
   if constexpr (std::is_same_v<V, Vec<float, 8>>) return _mm256_fmadd_ps(a, b, c);
   if constexpr (std::is_same_v<V, Vec<double, 4>>) return _mm256_fmadd_pd(a, b, c);
+#elif defined(__aarch64__)
+  if constexpr (std::is_same_v<V, Vec<float, 4>>)
+    return (V)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+  if constexpr (std::is_same_v<V, Vec<double, 2>>)
+    return (V)vfmaq_f64((float64x2_t)c, (float64x2_t)a, (float64x2_t)b);
 #endif
   return a * b + c;
 }

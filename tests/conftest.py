@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from hypothesis import settings
 
 import fastfm
 from fastfm.ops import cpu
@@ -14,6 +15,8 @@ if not HAS_CUDA:
 # Idle threads that spin would starve the other test processes.
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+settings.register_profile("fuzz")  # for random_cases.py
 
 if "libasan" in os.environ.get("LD_PRELOAD", ""):
     assert "sanitize" in cpu.kernels.__file__, "these tests must import the sanitized build"
@@ -27,7 +30,7 @@ class Target:
     """A back end under test. `launches` records the kernels that really ran."""
 
     name: str
-    launches: list = field(default_factory=list)
+    launches: list = field(default_factory=list, repr=False)
 
     @property
     def backend(self):

@@ -230,6 +230,7 @@ def assert_close(got, want, dtype):
     scale = float(want.abs().max()) if want.numel() else 0
     info = torch.finfo(dtype)
     atol = summing * max(scale, 1) + info.tiny * info.eps
+    got, want = (x.clamp(info.min, info.max) for x in (got, want))  # A right float16 may overflow.
     torch.testing.assert_close(got, want, rtol=info.eps, atol=atol)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fastfm.layers import CrossNetwork
 from fastfm.models import AFM, DCN, DIFM, FFM, FIFM, IFM, NFM, ONN, PNN, DeepFIFM, DeepFM, Model
 from fastfm.models.base import PairModel
 from fastfm.models.deep import DeepModel
@@ -101,6 +102,13 @@ def field_aware_products(ids: Tensor, weight: Tensor, values: Tensor, *, sparse:
     return upper_triangle(dots * values.unsqueeze(2) * values.unsqueeze(1))
 
 
+def cross(layer: CrossNetwork, x: Tensor) -> Tensor:
+    crossed = x
+    for w, b in zip(layer.w, layer.b, strict=True):
+        crossed = x * (crossed @ w).unsqueeze(1) + b + crossed
+    return crossed
+
+
 def logits(
     model: Model, ids: Tensor, values: Tensor, offsets: Tensor | None = None, *, sparse: bool
 ) -> Tensor:
@@ -142,10 +150,7 @@ def _deep_terms(model: DeepModel, e: Tensor) -> Tensor:
         x = torch.cat([x, upper_triangle(e @ e.mT)], 1)
     result = _mlp_score(model, x)
     if isinstance(model, DCN):
-        crossed = x
-        for w, b in zip(model.cross.w, model.cross.b, strict=True):
-            crossed = x * (crossed @ w).unsqueeze(1) + b + crossed
-        result = result + model.cross_head(crossed).squeeze(1)
+        result = result + model.cross_head(cross(model.cross, x)).squeeze(1)
     return result + bi_interaction(e).sum(1) if isinstance(model, DeepFM) else result
 
 

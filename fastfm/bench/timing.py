@@ -12,6 +12,8 @@ from itertools import accumulate
 
 import torch
 
+from fastfm.ops.checks import sum_dtype
+
 Run = Callable[[], object]
 
 MIN_ROUNDS = 5
@@ -107,7 +109,8 @@ def rate_meter(device: torch.device, dtype: torch.dtype) -> Callable[[], Rates]:
     source = torch.ones(1 << (28 if on_gpu else 26), device=device)
     target = torch.empty_like(source)
     side = 4096 if on_gpu else 512
-    matrix = torch.ones(side, side, device=device, dtype=dtype)
+    # On the CPU our kernels multiply 16-bit numbers as float32, and torch's may be far slower.
+    matrix = torch.ones(side, side, device=device, dtype=dtype if on_gpu else sum_dtype(dtype))
     runs = {
         "copy": lambda: target.copy_(source),
         "zero": target.zero_,

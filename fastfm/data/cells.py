@@ -16,6 +16,7 @@ from fastfm.data.rows import Array, Arrow, Rows, quoted
 TEXT = pa.large_string()
 NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
 LIST_SEPARATOR = "|"
+_BOOLEANS = pa.array(["True", "TRUE", "False", "FALSE"], TEXT)
 _MISSING = r"(?i)^(|na|n/a|#n/a|<na>|-?nan|null|none|\\N|\?|-)$"
 _PLAIN = rf"(?i)^({NUMBER}|[+-]?inf(inity)?)$"
 _DECIMAL_COMMA = r"^[+-]?\d+,\d+([eE][+-]?\d+)?$"
@@ -23,13 +24,19 @@ _MAYBE_THOUSANDS = r"^[+-]?[1-9]\d{0,2},\d{3}$"
 _GROUPED = r"\d{1,3}([,.' \x{a0}\x{202f}]\d{3})+([.,]\d+)?|\d+,\d+"
 _AMOUNT = rf"[+-]?({_GROUPED}|\d+(\.\d+)?)"
 # Numbers as people write them, which have more than one reading, or a unit.
-FORMATTED = (
+_FORMATTED = (
     rf"^([+-]?\p{{Sc}} ?{_AMOUNT}|{_AMOUNT}( ?[%\p{{Sc}}]| \pL{{1,4}})?|\p{{Nd}}+(\.\p{{Nd}}+)?)$"
 )
 
 
 def matches(texts: Arrow, pattern: str) -> Array:
     return np.asarray(pc.match_substring_regex(texts, pattern))
+
+
+def are_formatted(texts: Arrow) -> Array:
+    """Arrow takes a millisecond to compile that pattern, and most texts cannot match it."""
+    candidates = matches(texts, "^[^A-Za-z]")
+    return matches(texts, _FORMATTED) if candidates.any() else candidates
 
 
 def is_text(column: Arrow) -> bool:
@@ -109,7 +116,7 @@ def as_texts(column: Arrow) -> Texts:
     texts = column.dictionary
     if np.asarray(pc.ends_with(texts, ".0")).any():
         texts = pc.replace_substring_regex(texts, r"^(-?\d+)\.0$", r"\1")
-    is_boolean = pc.is_in(texts, pa.array(["True", "TRUE", "False", "FALSE"], TEXT))
+    is_boolean = pc.is_in(texts, _BOOLEANS)
     if is_boolean.true_count:
         texts = pc.if_else(is_boolean, pc.ascii_lower(texts), texts)
     return Texts(texts, np.asarray(column.indices))

@@ -63,7 +63,7 @@ class Column:
         numbers, words = cells.as_numbers(column)
         if self.kind == INTEGER and words.any() and cells.is_text(column):
             # Integers may be names, and then a word is just a new one.
-            words &= cells.matches(column.dictionary, cells.FORMATTED)[np.asarray(column.indices)]
+            words &= cells.are_formatted(column.dictionary)[np.asarray(column.indices)]
         rows.refuse(words, self.name, NO_NUMBER)
         return numbers
 

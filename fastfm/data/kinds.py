@@ -77,7 +77,7 @@ class Profile:
 
     def _add_words(self, rows: Rows, words: Array) -> None:
         column = rows.columns[self.name]
-        formatted = cells.matches(column.dictionary, cells.FORMATTED)[np.asarray(column.indices)]
+        formatted = cells.are_formatted(column.dictionary)[np.asarray(column.indices)]
         self.words += int(words.sum())
         self.formatted += int((formatted & words).sum())
         if not self.first_word:

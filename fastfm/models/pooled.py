@@ -100,6 +100,7 @@ class PooledModel(PairModel):
         if (
             needs_function(torch.is_grad_enabled())
             or not is_eager_cpp(weight)
+            or weight.itemsize < 4
             or self.linear_dense_dim
             or type(self).terms is not PooledModel.terms
         ):

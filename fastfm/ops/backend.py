@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+from fastfm.ops.checks import FLOATS
 from fastfm.tracing import is_exported, is_watched
 
 BACKENDS = ("cpp", "triton", "reference")
@@ -73,7 +74,7 @@ def choose_backend(tensor: Tensor, past_triton_limit: str | None = None) -> str:
 
 
 def is_eager_cpp(x: Tensor) -> bool:
-    """Whether a kernel that has only an eager C++ form, in float32 and float64, may take x."""
-    if is_watched(x) or not x.is_cpu or x.itemsize < 4 or not x.is_floating_point():
+    """Whether a kernel that has only an eager C++ form may take x."""
+    if is_watched(x) or not x.is_cpu or x.dtype not in FLOATS:
         return False
     return choose_backend(x) == "cpp" and not torch.is_autocast_enabled("cpu")

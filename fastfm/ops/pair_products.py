@@ -17,6 +17,8 @@ def with_pair_products(x: Tensor) -> Tensor:
     """[B, F, K] -> [B, F * K + F (F - 1) / 2]: flatten(x), then <x_i, x_j> for each i < j."""
     if not is_eager_cpp(x):
         return torch.cat([x.flatten(1), reference.upper_triangle(x @ x.mT).to(x.dtype)], 1)
+    if x.itemsize < 4:
+        return with_pair_products(x.float()).to(x.dtype)
     out: Tensor = PairProducts.apply(x) if needs_function(torch.is_grad_enabled()) else _forward(x)
     return out
 

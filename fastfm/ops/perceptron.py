@@ -38,6 +38,9 @@ def can_fuse(x: Tensor, parameters: Parameters) -> bool:
 
 def perceptron(x: Tensor, parameters: Parameters) -> Tensor:
     """[B, inputs] -> [B, outputs]: linear layers, with a ReLU after each but the last."""
+    if x.itemsize < 4:  # Few processors multiply 16-bit matrices as fast as float32 ones.
+        wide = [None if p is None else p.float() for p in parameters]
+        return perceptron(x.float(), wide).to(x.dtype)
     if needs_function(torch.is_grad_enabled()):
         out: Tensor = Perceptron.apply(x.contiguous(), *parameters)
         return out

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from op_cases import assert_matches_reference, each_case, each_dense_case, leaves
+from optim_cases import each_rule, give, ours, sparse_gradient
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -54,6 +55,29 @@ def test_side_stream(case):
 @each_case
 def test_tensors_on_another_gpu_than_the_current_one(case):
     assert_matches_reference(case, case.arguments(device="cuda:1"))
+
+
+@each_case
+@pytest.mark.parametrize("shape", [(4099, 7, 16), (301, 39, 10)], ids=str)
+def test_repeats_agree(case, shape):
+    """A race shows as a run that differs by more than the order of its atomic sums explains."""
+    arguments = case.arguments(shape, torch.float64, "cuda")
+    first = [x.to_dense() for x in forward_and_backward(case, arguments)]
+    for _ in range(200):
+        for got, want in zip(forward_and_backward(case, arguments), first, strict=True):
+            assert (got.to_dense() - want).abs().max() <= 1e-10 * want.abs().max()
+
+
+@each_rule
+def test_repeated_updates_agree(rule):
+    start = torch.randn(500, 16, dtype=torch.float64)
+    gradient, results = sparse_gradient(start, 100_000), []
+    for _ in range(200):
+        weight = torch.nn.Parameter(start.cuda())
+        give(gradient, weight)
+        ours(rule, [weight]).step()
+        results.append(weight.detach())
+        torch.testing.assert_close(results[-1], results[0], rtol=1e-9, atol=1e-9)
 
 
 @each_dense_case

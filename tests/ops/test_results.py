@@ -1,11 +1,10 @@
 """Results and gradients of every op, against the reference in float64."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from op_cases import (
     CASES,
     DTYPES,
@@ -15,8 +14,8 @@ from op_cases import (
     leaves,
     map_tensors,
     oracle_arguments,
-    random_case,
 )
+from random_cases import LAYOUTS, relaid
 
 from fastfm import reference
 
@@ -94,23 +93,6 @@ def test_table_larger_than_the_caches(cpp, case, threads):
     assert_matches_reference(case, arguments)
 
 
-@settings(
-    max_examples=150,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=[HealthCheck.function_scoped_fixture],
-)
-@given(
-    case=st.randoms(use_true_random=True).map(random_case),
-    shape=st.tuples(st.integers(0, 700), st.integers(1, 12), st.integers(1, 70)),
-    dtype=st.sampled_from(DTYPES),
-)
-def test_random_shapes(cpp, case, shape, dtype):
-    dtype = dtype if supports(case, dtype) else torch.float32
-    assert_matches_reference(case, case.arguments(shape, dtype))
-
-
 @each_case
 def test_gradcheck(kernel, case):
     arguments = case.arguments((3, 3, 2), torch.float64, kernel.device)
@@ -131,30 +113,15 @@ class Densify(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grad: grad.to_dense())
 
 
-def transposed(tensor):
-    order = list(reversed(range(tensor.ndim)))
-    return tensor.permute(order).contiguous().permute(order)
-
-
-def every_other(tensor):
-    return torch.stack([tensor, tensor], -1)[..., 1]
-
-
-def cut_from_longer_rows(tensor):
-    return torch.cat([tensor[..., :1], tensor, tensor], -1)[..., 1 : 1 + tensor.shape[-1]]
-
-
 def expanded(tensor):
     return tensor[:1].expand_as(tensor) if tensor.is_floating_point() else tensor
 
 
 @each_case
-@pytest.mark.parametrize("layout", [transposed, every_other, cut_from_longer_rows, expanded])
+@pytest.mark.parametrize("layout", [*LAYOUTS, expanded])
 def test_strides(fused, poisoned_memory, case, layout):
-    def relaid(tensor):
-        return layout(tensor.detach()).requires_grad_(tensor.requires_grad)
-
-    assert_matches_reference(case, map_tensors(relaid, case.arguments(device=fused.device)))
+    arguments = map_tensors(partial(relaid, layout), case.arguments(device=fused.device))
+    assert_matches_reference(case, arguments)
 
 
 @each_case

@@ -47,6 +47,14 @@ def test_float32_gradients_at_every_width(cpp):
         torch.testing.assert_close(results(through_head, modules, x), results(plain, modules, x))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bits_round_only_the_results(cpp, dtype):
+    modules, x = network().to(dtype), torch.randn(20, 5, dtype=dtype, requires_grad=True)
+    got = results(through_head, modules, x)
+    want = results(plain, copy.deepcopy(modules).float(), x.float())
+    torch.testing.assert_close(got, [w.to(dtype) for w in want], rtol=0.02, atol=0.002)
+
+
 def test_each_gradient_alone(cpp):
     modules, x = network(), torch.randn(20, 5).double()
     for wanted in x, *modules.parameters():
