@@ -53,7 +53,7 @@ def rows(name: str, shape: str, item_fields: int) -> Iterator[Row]:
         split, whole = [], []
         for seed in range(BATCHES):
             ids = workload.batch(count, seed)[0]
-            ids[:, :-item_fields] = ids[0, :-item_fields]
+            ids[:, :-item_fields] = ids[0, :-item_fields].clone()
             split.append((ids[0, :-item_fields], ids[:, -item_fields:].contiguous()))
             whole.append((ids,))
         torch.testing.assert_close(model.score(*split[0]), onnx(*whole[0]))

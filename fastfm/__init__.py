@@ -23,11 +23,11 @@ from fastfm.models import (
 )
 from fastfm.ops.backend import use_backend
 from fastfm.training.step import TrainStep
+from fastfm.version import __version__
 
 if TYPE_CHECKING:
     from fastfm.estimators import FMClassifier, FMRegressor, load
 
-__version__ = "0.1.0"
 __all__ = [
     "AFM",
     "DCN",
@@ -46,6 +46,7 @@ __all__ = [
     "FMRegressor",
     "TrainStep",
     "WideDeep",
+    "__version__",
     "compat",
     "convert",
     "distributed",

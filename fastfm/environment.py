@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-import fastfm
 from fastfm.ops import cpu
 from fastfm.ops.backend import HAS_TRITON
+from fastfm.version import __version__
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -45,7 +45,7 @@ def describe_installation() -> dict[str, str]:
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     gpu_backend = "triton" if HAS_TRITON else "reference, for lack of Triton"
     return {
-        "fastfm": fastfm.__version__,
+        "fastfm": __version__,
         "python": platform.python_version(),
         "torch": torch.__version__,
         "triton": triton_version,

@@ -1,5 +1,4 @@
 import os
-from dataclasses import dataclass, field
 from importlib.util import find_spec
 
 import pytest
@@ -25,12 +24,11 @@ CPP = [f"cpp-{isa}" for isa in cpu.SUPPORTED_ISAS]
 TRITON = ["triton-cuda" if HAS_CUDA else "triton-interpreter"] if find_spec("triton") else []
 
 
-@dataclass
 class Target:
     """A back end under test. `launches` records the kernels that really ran."""
 
-    name: str
-    launches: list = field(default_factory=list, repr=False)
+    def __init__(self, name):
+        self.name, self.launches = name, []
 
     @property
     def backend(self):

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from fastfm import ops
-from fastfm.bench.cases import FORWARD, PASSES, Case
+from fastfm.bench.cases import FORWARD, PASSES, TAKE_BAGS, Case
 from fastfm.bench.measure import measure
 from fastfm.bench.suite import select_cases
 from fastfm.bench.timing import Rates
+from fastfm.bench.workloads import workload_named
 from fastfm.cli import main
 from fastfm.environment import choose_device
 
@@ -27,6 +28,21 @@ def test_every_case_passes_its_check(dtype):
     for case in cases:
         result, *_ = measure(case, choose_device(None), RATES, 0, compile_stock=False)
         assert min(result.ours, result.eager, result.floor, result.our_bytes) > 0
+
+
+@pytest.mark.parametrize("shape", ["5x3-uniform:7", "40x3-ragged:50"])
+def test_workloads_given_by_shape_pass_their_checks(shape):
+    cases = select_cases([shape], [], "float32", quick=True)
+    assert "ragged" not in shape or {case.subject for case in cases} == set(TAKE_BAGS)
+    for case in cases:
+        result, *_ = measure(case, choose_device(None), RATES, 0, compile_stock=False)
+        assert result.ours > 0
+
+
+def test_ragged_bags_run_from_empty_to_the_longest():
+    ids, _, offsets = workload_named("6x4-ragged").inputs(500, 0, torch.device("cpu"))
+    assert offsets.diff().unique().tolist() == [*range(7)]
+    assert (offsets[0], offsets[-1], len(offsets)) == (0, len(ids), 501)
 
 
 def test_the_largest_tables_get_no_dense_gradient():
@@ -63,7 +79,11 @@ def test_command_writes_a_table_and_csv(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "option", ["--workloads=criteo", "--workloads=x:1", "--workloads=criteo:0", "--only=x"]
+    "option",
+    [
+        "--only=x",
+        *(f"--workloads={x}" for x in ("criteo", "x:1", "criteo:0", "0x4:1", "5000x4:1")),
+    ],
 )
 def test_bad_options_are_named(capsys, option):
     assert main(["bench", option]) == 1

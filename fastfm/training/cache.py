@@ -8,11 +8,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO
 
-import fastfm
 from fastfm.data.store import NewFile, mapped_samples
 from fastfm.training import storage
 from fastfm.training.coding import Coding
 from fastfm.training.dataset import SPILL, Dataset
+from fastfm.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def cached(
         if not path.is_file():
             raise ValueError(f"--cache needs plain files, which {path} is not")
         stamps.append((str(path.resolve()), found.st_size, found.st_mtime_ns, found.st_ctime_ns))
-    key = repr((fastfm.__version__, stamps, options)).encode(errors="surrogateescape")
+    key = repr((__version__, stamps, options)).encode(errors="surrogateescape")
     folder = root / hashlib.sha256(key).hexdigest()[:24]
     if folder.exists():
         log.info(f"reading the encoded rows in {folder}")

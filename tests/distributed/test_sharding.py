@@ -229,6 +229,8 @@ def bad_input():
     ]:
         with pytest.raises(error, match="^" + "on rank 2: " * (not is_last) + cause):
             model(bad if is_last else field_ids(2))
+    with pytest.raises(ValueError, match="candidates must have shape"):
+        model.score(field_ids(1)[0, :1], field_ids(2)[:, 1 + is_last :])
     with pytest.raises(ValueError, match="dense must have shape"):
         shard(build("nfm", dense_dim=2))(field_ids(2), dense=torch.ones(2, 2 + is_last))
     return model(field_ids(2)).shape

@@ -98,7 +98,7 @@ def test_models_match_the_reference_and_score_as_they_predict(cpp, threads, rng)
         nn.init.normal_(table, std=0.2)
     known = rng.randrange(1, fields)
     ids = torch.randint(1 << 30, (batch, fields)) % torch.tensor(sizes)
-    ids[:, :known] = ids[0, :known]
+    ids[:, :known] = ids[0, :known].clone()
 
     def results():
         logits = model(ids)
