@@ -41,9 +41,14 @@ def result_row(
     other: float,
 ) -> Row:
     return {
-        **{"subject": subject, "shape": shape, "job": job, "against": against},
-        **{"ours_us": round(ours, 1), "other_us": round(other, 1)},
-        **{"speedup": round(other / ours, 3), "hardware": describe_hardware(device)},
+        "subject": subject,
+        "shape": shape,
+        "job": job,
+        "against": against,
+        "ours_us": round(ours, 1),
+        "other_us": round(other, 1),
+        "speedup": round(other / ours, 3),
+        "hardware": describe_hardware(device),
     }
 
 

@@ -1,6 +1,8 @@
 """Times every op and model beside eager PyTorch, on shapes that nothing was tuned to.
 
-python benchmarks/sweep.py [--only NAME,...] [--shapes NAME:BATCH,...] [--csv FILE]
+python benchmarks/sweep.py [--only NAME,...] [--csv FILE]
+
+For a shape of your own, use `fastfm bench --workloads`.
 """
 
 import argparse
@@ -69,16 +71,19 @@ def stock_numbers(case: Case) -> int:
     return case.batch * per_sample
 
 
-def time_shape(shape: str, dtype: str, subjects: list[str], path: str) -> None:
-    cases = [
+def cases_of(shape: str, dtype: str, subjects: list[str]) -> list[Case]:
+    return [
         case
-        for case in select_cases([shape], subjects, dtype, quick=False)
-        if stock_numbers(case) <= MAX_NUMBERS
+        for case in select_cases([shape], [*PASSES], dtype, quick=False)
+        if case.subject in subjects
+        and stock_numbers(case) <= MAX_NUMBERS
         and (case.mode in (FORWARD, ADAGRAD) or case.subject not in (*MODELS, OPTIMIZER))
     ]
+
+
+def time_cases(cases: list[Case], path: str) -> None:
     with open(path, "w", newline="") as file:
-        if cases:
-            run_suite(cases, choose_device(None), seconds=0.1, compile_stock=False, csv_file=file)
+        run_suite(cases, choose_device(None), seconds=0.1, compile_stock=False, csv_file=file)
 
 
 def main() -> None:
@@ -86,17 +91,18 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--only", default=",".join(PASSES), help="default: every op and model")
-    parser.add_argument("--shapes", help="default: all in SHAPES")
     parser.add_argument("--csv", metavar="FILE", default="sweep.csv")
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    subjects = options.only.split(",")
     if options.worker:
-        return time_shape(*options.worker, options.only.split(","), options.csv)
+        return time_cases(cases_of(*options.worker, subjects), options.csv)
+    if unknown := set(subjects) - set(PASSES):
+        parser.error(f"cannot time {min(unknown)!r}; choose from {', '.join(PASSES)}")
+    shapes = [shape for shape in SHAPES if cases_of(*shape[:2], subjects)]
 
     rows = []
-    for shape, dtype, setting in SHAPES:
-        if options.shapes and shape not in options.shapes.split(","):
-            continue
+    for shape, dtype, setting in shapes:
         with TemporaryDirectory() as folder:
             part = Path(folder, "part.csv")
             arguments = ["--worker", shape, dtype, "--only", options.only, "--csv", part]

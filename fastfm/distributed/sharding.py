@@ -23,7 +23,7 @@ from fastfm.layers import FieldEmbedding
 from fastfm.layers.mlp import BatchNorm
 from fastfm.models import Model
 from fastfm.models.base import checked_dense
-from fastfm.models.ranking import Given, for_each_candidate, read_parts, whole_samples
+from fastfm.models.ranking import Given, bag_lengths, read_parts
 from fastfm.ops.cpu import prefer_huge_pages
 
 AnyModel = TypeVar("AnyModel", bound=Model)
@@ -73,12 +73,9 @@ class ShardedModel(Model):
         return self._on_fetched_rows(method, (ids, values, offsets), check)
 
     def score(self, context: Given, candidates: Given, *, dense: Tensor | None = None) -> Tensor:
-        fields = self.layout.num_fields
         with self.ranks.together():
-            user, items = read_parts(context, candidates, fields, self.bias.device)
-            inputs = whole_samples(user, items, fields is not None)
-        logits: Tensor = self(*inputs, dense=for_each_candidate(dense, items.samples))
-        return logits
+            bag_lengths(*read_parts(context, candidates, self.layout.num_fields, self.bias.device))
+        return super().score(context, candidates, dense=dense)
 
     def field_importance(
         self,

@@ -50,7 +50,9 @@ class CrossNetwork(nn.Module):
         layers = b.shape[0]
         sizes = [1] * layers + [vectors.shape[0] - layers]
         dots = functional.linear(x, vectors).to(x.dtype).split_with_sizes(sizes, 1)
-        return dots, functional.linear(vectors, b).tril(-1).sum(1).split_with_sizes(sizes)
+        # Not a matrix product, which autocast would cut to 16 bits.
+        shifts = (vectors.unsqueeze(1) * b).sum(2).tril(-1).sum(1)
+        return dots, shifts.split_with_sizes(sizes)
 
     @staticmethod
     def _multiple(dots: Parts, shifts: Parts) -> Tensor:

@@ -55,6 +55,5 @@ class DCN(DeepModel):
             crossed = self.cross.project(x, self.cross_head.weight)
         else:
             crossed = self.cross_head(self.cross(x))
-        return (self.linear.sum(ids, values, offsets) + crossed + self.mlp_head(x, dense)).squeeze(
-            1
-        )
+        terms = self.linear.sum(ids, values, offsets) + crossed + self.mlp_head(x, dense)
+        return terms.squeeze(1)

@@ -1,5 +1,6 @@
 """What FM and NFM share: they see a sample only through P, the sum over i < j of e_i * e_j."""
 
+import re
 from abc import abstractmethod
 from typing import Any
 
@@ -8,9 +9,9 @@ from torch import Tensor
 
 from fastfm import ops
 from fastfm.layers import FieldEmbedding
-from fastfm.layers.hooks import runs_only_forward
+from fastfm.layers.hooks import is_plain, runs_only_forward
 from fastfm.models.base import PairModel
-from fastfm.models.ranking import Part
+from fastfm.models.ranking import Part, bag_lengths
 from fastfm.ops.backend import is_eager_cpp
 from fastfm.ops.perceptron import Parameters
 from fastfm.ops.pooled_model import Arguments, pooled_model
@@ -54,45 +55,34 @@ class PooledModel(PairModel):
         return super().forward(ids, values, offsets, dense=dense)
 
     def score_parts(self, user: Part, items: Part, dense: Tensor | None) -> Tensor:
-        kind = type(self)
-        unchanged = kind.forward is PooledModel.forward and kind.terms is PooledModel.terms
-        if not (unchanged and runs_only_forward(self)):
-            return super().score_parts(user, items, dense)
-        try:
-            return self._score_apart(user, items, dense)
-        except IndexError:
-            # Whole samples fail too, and name the field by the model's own count.
-            super().score_parts(user, items, dense)
-            raise
-
-    def _score_apart(self, user: Part, items: Part, dense: Tensor | None) -> Tensor:
-        """P = P_user + P_item + S_user * S_item, with S the sum of embeddings."""
-        table = self.embedding
-        weight = table.weight
-        starts = table.layout.field_starts(weight)
-        options: Arguments = {"padding_idx": table.padding_idx, "sparse": table.sparse}
-        context, candidates = (
-            {
-                **options,
-                **{
-                    "ids": part.ids,
-                    "weight": weight,
-                    "values": part.values,
-                    "offsets": part.offsets,
-                },
-                "field_starts": None if starts is None else starts[start : start + part.bags + 1],
-            }
-            for part, start in ((user, 0), (items, user.bags))
-        )
+        table, linear = self.embedding, self.linear
         pools = table.pools_fields(user.offsets) or table.pools_fields(items.offsets)
-        logits = None if pools or dense is not None else self._in_one_call(candidates, context)
-        if logits is not None:
-            return logits
-        user_pairs, user_sum, user_first = _sums(table, self.linear.weight, context, user)
-        pairs, total, first = _sums(table, self.linear.weight, candidates, items)
+        # To pool bags, `terms` calls the table, and each table has its own settings.
+        if not (self._is_unchanged() and runs_only_forward(self)) or (
+            pools
+            and not (is_plain(table, FieldEmbedding) and _settings(table) == _settings(linear))
+        ):
+            return super().score_parts(user, items, dense)
+        context, candidates = _arguments(table, user, 0), _arguments(table, items, user.bags)
+        try:
+            logits = None if pools or dense is not None else self._in_one_call(candidates, context)
+            if logits is not None:
+                return logits
+            user_pairs, user_sum, user_first = _sums(table, linear.weight, context, user)
+            pairs, total, first = _sums(table, linear.weight, candidates, items)
+        except (IndexError, ValueError) as error:
+            raise _as_for_whole_samples(error, table, user, items) from None
+        # P = P_user + P_item + S_user * S_item, with S the sum of embeddings.
         pairs = torch.addcmul(pairs + user_pairs, total, user_sum)
         terms = first + user_first + self.pair_term(pairs, self.for_mlp(dense))
         return self.add_plain_terms(terms, dense)
+
+    def _is_unchanged(self) -> bool:
+        """Whether it is FM or NFM itself, with no method replaced, so that shortcuts are right."""
+        own = self.__dict__
+        return "pair_layers" in type(self).__dict__ and not (
+            "terms" in own or "pair_term" in own or "add_plain_terms" in own
+        )
 
     def _in_one_call(self, samples: Arguments, context: Arguments | None = None) -> Tensor | None:
         """The logits, if `pooled_model` can give them."""
@@ -102,7 +92,7 @@ class PooledModel(PairModel):
             or not is_eager_cpp(weight)
             or weight.itemsize < 4
             or self.linear_dense_dim
-            or type(self).terms is not PooledModel.terms
+            or not self._is_unchanged()
         ):
             return None
         layers = self.pair_layers(weight)
@@ -110,6 +100,37 @@ class PooledModel(PairModel):
             return None
         linear: Any = self._modules["linear"]
         return pooled_model(layers, linear.weight, self.bias.item(), samples, context)
+
+
+def _settings(table: FieldEmbedding) -> tuple[object, ...]:
+    return table.pooling, table.padding_idx, table.sparse
+
+
+def _arguments(table: FieldEmbedding, part: Part, first_field: int) -> Arguments:
+    weight, end = table.weight, first_field + part.bags + 1
+    starts = table.layout.field_starts(weight)
+    return {
+        "ids": part.ids,
+        "weight": weight,
+        "values": part.values,
+        "offsets": part.offsets,
+        "field_starts": None if starts is None else starts[first_field:end],
+        "padding_idx": table.padding_idx,
+        "sparse": table.sparse,
+    }
+
+
+def _as_for_whole_samples(
+    error: Exception, table: FieldEmbedding, user: Part, items: Part
+) -> Exception:
+    """A lookup does not know which part it has, and counts that part's fields from 0."""
+    try:
+        bag_lengths(user, items)
+        ops.embedding_bag(**_arguments(table, user, 0))
+    except (IndexError, ValueError) as earlier:
+        return earlier
+    before = user.ids.numel() if table.layout.num_fields is None else user.bags
+    return type(error)(re.sub(r"(?<=in field )\d+", lambda n: str(int(n[0]) + before), str(error)))
 
 
 def _sums(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastfm import reference
 from fastfm.ops.checks import FLOATS, INTEGERS, check_tensor, wrong_shape
+from fastfm.tracing import is_recorded
 
 # Ids; or ids, values and offsets, as a model takes them.
 Given = Tensor | Sequence[Tensor | None]
@@ -84,7 +85,7 @@ def _tensors(
 
 def for_each_candidate(dense: Tensor | None, count: int) -> Tensor | None:
     """One row of `dense` stands for all."""
-    if isinstance(dense, Tensor) and (dense.ndim == 1 or dense.shape[:1] == (1,)):
+    if isinstance(dense, Tensor) and dense.ndim and dense.shape[:-1] in ((), (1,)):
         return dense.expand(count, dense.shape[-1])
     return dense
 
@@ -103,7 +104,8 @@ def whole_samples(
         offsets = None
         joined = [torch.cat([shared.expand(count, -1), own], 1) for shared, own in pairs]
     else:
-        order, offsets = _interleave(_lengths(user, "context"), _lengths(items, "candidates"))
+        total = count * user.ids.numel() + items.ids.numel()
+        order, offsets = _interleave(*bag_lengths(user, items), total)
         offsets = offsets if has_fields else offsets[::2]
         joined = [torch.cat([shared.flatten(), own.flatten()])[order] for shared, own in pairs]
     return joined[0], joined[1] if len(joined) > 1 else None, offsets
@@ -113,20 +115,28 @@ def _values_or_ones(part: Part, like: Tensor) -> Tensor:
     return like.new_ones(part.ids.shape) if part.values is None else part.values
 
 
+def bag_lengths(user: Part, items: Part) -> tuple[Tensor, Tensor]:
+    """For each, [samples, bags]: how many ids each bag holds. Raises if its offsets are bad."""
+    return _lengths(user, "context"), _lengths(items, "candidates")
+
+
 def _lengths(part: Part, name: str) -> Tensor:
-    """[samples, bags]: how many ids each bag holds."""
     ids, offsets, shape = part.ids, part.offsets, (part.samples, part.bags)
     if offsets is None:
         return ids.new_full(shape, ids.shape[1] // part.bags, dtype=torch.int64)
-    if not reference.offsets_are_sound(offsets, ids.shape[0]):
-        raise ValueError(f"the offsets of {name} must rise from 0 to its {ids.shape[0]} ids")
+    sound = reference.offsets_are_sound(offsets, ids.shape[0])
+    rule = f"the offsets of {name} must rise from 0 to the number of its ids"
+    if is_recorded(offsets):
+        torch._assert_async(sound, rule)
+    elif not sound:
+        raise ValueError(f"{rule}, {ids.shape[0]}")
     return offsets.long().diff().view(shape)
 
 
-def _interleave(shared: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
+def _interleave(shared: Tensor, own: Tensor, total: int) -> tuple[Tensor, Tensor]:
     """Where each id of the whole samples is, among the context's and then the candidates'.
 
-    Takes the bags' lengths, and gives the whole samples' offsets too.
+    Takes the bags' lengths and how many ids that makes, and gives the whole samples' offsets too.
     """
     count, every = own.shape[0], torch.cat([shared.flatten(), own.flatten()])
     starts = (every.cumsum(0) - every).split([shared.numel(), own.numel()])
@@ -135,5 +145,5 @@ def _interleave(shared: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
         for first, rest in ((shared, own), starts)
     )
     offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-    shifts = (sources - offsets[:-1]).repeat_interleave(lengths)
-    return shifts + torch.arange(shifts.shape[0], device=own.device), offsets
+    shifts = (sources - offsets[:-1]).repeat_interleave(lengths, output_size=total)
+    return shifts + torch.arange(total, device=own.device), offsets

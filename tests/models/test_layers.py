@@ -25,6 +25,14 @@ def test_cross_network_is_its_recurrence(depth):
         layer(x[:, :5])
 
 
+def test_cross_networks_biases_keep_their_precision_under_autocast():
+    layer, head, x = layers.CrossNetwork(600), torch.randn(1, 600), torch.zeros(2, 600)
+    nn.init.normal_(layer.b)
+    want = layer.project(x, head)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(layer.project(x, head), want)
+
+
 def test_field_embedding_counts_ids_inside_each_field(fused):
     layer = layers.FieldEmbedding([2, 3], 4).to(fused.device)
     with torch.device(fused.device):

@@ -73,7 +73,7 @@ def test_equals_forward_on_whole_samples(cpp_or_gpu, name, ragged):
 
 
 @pooled_models
-def test_context_is_looked_up_once_on_every_back_end(kernel, name):
+def test_on_every_back_end(kernel, name):
     model = build(name).double().to(kernel.device)
     assert_scores_like_forward(model, 2, 5, (False, False), (True, False), kernel.device)
     assert_scores_like_forward(model, 1, 5, (True, True), (False, True), kernel.device)
@@ -88,6 +88,8 @@ def test_work_does_not_grow_with_context_times_candidates(name):
     for tracked in True, False:
         with torch.set_grad_enabled(tracked):
             torch.testing.assert_close(model.score(context, candidates)[-1], want)
+            with pytest.raises(IndexError, match="id 8 in field 1000000 "):
+                model.score(context, candidates + 1)
 
 
 @each_model
@@ -96,6 +98,13 @@ def test_dense_of_the_user_or_of_each_candidate(name, rows):
     model = build(name, linear_dense_dim=2, **({"dense_dim": 2} if name in WITH_MLP else {}))
     no = False, False
     assert_scores_like_forward(model.double(), 2, 6, no, no, dense=torch.randn(rows).double())
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 2), (1, 6, 2)], ids=str)
+def test_dense_of_another_shape_is_named(shape):
+    ids = field_ids(6)
+    with pytest.raises(ValueError, match="dense must have shape"):
+        build("nfm", dense_dim=2).score(ids[0, :1], ids[:, 1:], dense=torch.ones(shape))
 
 
 NFM_OPTIONS = [
@@ -151,13 +160,48 @@ def test_a_subclass_or_a_hook_sees_whole_samples():
         torch.testing.assert_close(model.score(ids[0, :1], ids[:, 1:]), model(ids))
 
 
+@pooled_models
+@pytest.mark.parametrize("method", ["terms", "pair_term", "add_plain_terms"])
+@pytest.mark.parametrize("on_class", [False, True])
+def test_a_replaced_method_acts_in_every_call(name, method, on_class):
+    model, ids = build(name), field_ids(1)
+    before, original = model(ids), getattr(model, method)
+
+    def shifted(*arguments):
+        return original(*arguments) + 1
+
+    if on_class:
+        model.__class__ = type("Mine", (type(model),), {method: staticmethod(shifted)})
+    else:
+        setattr(model, method, shifted)
+    for tracked in True, False:
+        with torch.set_grad_enabled(tracked):
+            torch.testing.assert_close(model(ids), before + 1)
+            torch.testing.assert_close(model.score(ids[0, :1], ids[:, 1:]), before + 1)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.embedding, "padding_idx", 4),
+        lambda model: setattr(model.linear, "pooling", "sum"),
+        lambda model: model.embedding.register_forward_hook(lambda module, x, out: 2 * out),
+    ],
+)
+def test_pooled_bags_follow_each_tables_settings_and_hooks(change):
+    model = build("fm").double()
+    change(model)
+    assert_scores_like_forward(model, 1, 30, (True, True), (True, True))
+
+
 @pytest.mark.parametrize("name", ["nfm", "deepfm"])
 def test_compiles(name):
     model, ids = build(name), field_ids(6)
     compiled = torch.compile(model.score, fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(
-        compiled(ids[0, :2], ids[:, 2:]), model.score(ids[0, :2], ids[:, 2:])
-    )
+    for context in ids[0, :2], (t(0, 2, 0), None, t(0, 2, 3)):
+        torch.testing.assert_close(compiled(context, ids[:, 2:]), model.score(context, ids[:, 2:]))
+    with pytest.raises((RuntimeError, ValueError), match="offsets"):
+        compiled((t(0, 2, 0), None, t(0, 4, 3)), ids[:, 2:])
 
 
 def t(*numbers):
@@ -180,9 +224,9 @@ def t(*numbers):
         ([0], t([0, 0]), TypeError, "context must be a tensor of ids, or a tuple"),
         ((t(0), t(1.0, 2.0)), t([0, 0]), ValueError, "values of context"),
         (t(0), (t(0, 0), None, t(0, 2)), ValueError, "candidates' offsets"),
-        (t(0), (t(0, 0), None, t(1, 2, 3)), ValueError, "offsets"),
-        (t(0), (t(0, 0), None, t(0, 3, 2)), ValueError, "offsets"),
-        ((t(0, 1), None, t(0, 1)), t([0, 0]), ValueError, "offsets"),
+        (t(0), (t(0, 0), None, t(1, 2, 3)), ValueError, "offsets of candidates"),
+        (t(0), (t(0, 0), None, t(0, 3, 2)), ValueError, "offsets of candidates"),
+        ((t(0, 1), None, t(0, 1)), t([0, 0]), ValueError, "offsets of context"),
     ],
 )
 def test_bad_input_is_named(name, tracked, context, candidates, error, cause):
