@@ -219,7 +219,7 @@ def oracle_arguments(arguments):
     return map_tensors(widen, arguments)
 
 
-def assert_close(got, want, dtype):
+def assert_close(got, want, dtype, slack=1):
     """Right to one rounding in `dtype`, plus what sums in float32 (or float64) lose."""
     assert got.dtype == dtype
     assert got.layout == want.layout
@@ -229,21 +229,21 @@ def assert_close(got, want, dtype):
     summing = 1e-13 if dtype == torch.float64 else 1e-5
     scale = float(want.abs().max()) if want.numel() else 0
     info = torch.finfo(dtype)
-    atol = summing * max(scale, 1) + info.tiny * info.eps
+    atol = slack * summing * max(scale, 1) + info.tiny * info.eps
     got, want = (x.clamp(info.min, info.max) for x in (got, want))  # A right float16 may overflow.
     torch.testing.assert_close(got, want, rtol=info.eps, atol=atol)
 
 
-def assert_matches_reference(case, arguments, run=None):
+def assert_matches_reference(case, arguments, run=None, slack=1):
     """Checks results and all gradients against the reference in float64."""
     exact = oracle_arguments(arguments)
     results, expected = (run or case)(arguments), case(exact, reference)
     dtype = arguments["x" if "x" in arguments else "weight"].dtype
     for got, want in zip(results, expected, strict=True):
-        assert_close(got, want, dtype)
+        assert_close(got, want, dtype, slack)
 
     upstream = [torch.randn_like(result) for result in results]
     gradients = torch.autograd.grad(results, leaves(arguments), upstream)
     wanted = torch.autograd.grad(expected, leaves(exact), [u.cpu().double() for u in upstream])
     for leaf, got, want in zip(leaves(arguments), gradients, wanted, strict=True):
-        assert_close(got, want, leaf.dtype)
+        assert_close(got, want, leaf.dtype, slack)

@@ -69,17 +69,19 @@ def _open_parquet(file: BinaryIO, name: str) -> Source:
     def naming_the_file() -> Iterator[None]:
         try:
             yield
-        except (pa.ArrowException, OSError) as error:
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             cause = " ".join(str(error).split())
             raise ValueError(f"{name} is damaged or cut short: {cause}") from error
 
     with naming_the_file():
         parquet = ParquetFile(file, buffer_size=1 << 16, pre_buffer=False)
-    columns = parquet.schema_arrow.names
+        columns = parquet.schema_arrow.names
 
     def batches(names: list[str]) -> Iterator[Arrow]:
         with naming_the_file():
-            yield from parquet.iter_batches(chunk_rows(len(names)), columns=names)
+            for batch in parquet.iter_batches(chunk_rows(len(names)), columns=names):
+                batch.validate(full=True)  # Arrow's reader trusts the file's text to be UTF-8.
+                yield batch
 
     def chunks(wanted: dict[str, int]) -> Iterator[Rows]:
         names = {name: columns[position] for name, position in wanted.items()}

@@ -139,6 +139,14 @@ def test_parquet(parsed):
     assert parsed(parquet_bytes()) == (CELLS, [1, 2, 3])
 
 
+@pytest.mark.parametrize("word", [b"name", b"cell"])
+def test_parquet_whose_text_is_not_utf8(parsed, word):
+    sink = pa.BufferOutputStream()
+    parquet.write_table(pa.table({"name": ["cell"]}), sink, compression="none", store_schema=False)
+    with pytest.raises(ValueError, match=r"rows\.parquet is damaged"):
+        parsed(sink.getvalue().to_pybytes().replace(word, b"\xff" * 4), "rows.parquet")
+
+
 @pytest.mark.parametrize("content", [CLEAN.encode(), parquet_bytes()], ids=["csv", "parquet"])
 def test_a_pipe_loses_no_row(tmp_path, content):
     os.mkfifo(tmp_path / "pipe")
