@@ -48,7 +48,13 @@ struct Pack {
   // 0 wherever `gate` is 0 or less.
   FASTFM_INLINE Pack where_open(const Pack& gate) const {
     Pack result{};
-    for (int c = 0; c < Count; ++c) result.part[c] = gate.part[c] <= 0 ? result.part[c] : part[c];
+    if constexpr (Lanes == 1) {
+      // A choice between plain numbers would be a branch.
+      using Short = Vec<A, 16 / sizeof(A)>;
+      result.part[0] = (Short{gate.part[0]} <= 0 ? Short{} : Short{part[0]})[0];
+    } else {
+      for (int c = 0; c < Count; ++c) result.part[c] = gate.part[c] <= 0 ? result.part[c] : part[c];
+    }
     return result;
   }
 

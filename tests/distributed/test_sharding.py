@@ -59,7 +59,7 @@ def assert_trains_like_one_process(
     # The other ranks' dense weights show here.
     inputs = samples.map(lambda x: x.to(device)).inputs
     torch.testing.assert_close(model.eval()(*inputs).cpu(), twin.eval()(*samples.inputs))
-    ids = field_ids(2 + dist.get_rank())
+    ids = field_ids(BATCH)[: 2 + dist.get_rank()]  # Ranks must draw alike, to stay in step.
     with torch.no_grad():
         scores = model.score(ids[0, :1].to(device), ids[:, 1:].to(device))
     torch.testing.assert_close(scores.cpu(), twin.score(ids[0, :1], ids[:, 1:]))

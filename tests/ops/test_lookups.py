@@ -29,6 +29,21 @@ def test_empty_bags_give_zeros(target, case, offsets):
     assert not any(result[empty].any() for result in case(arguments))
 
 
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+@pytest.mark.parametrize("dim", [1, 10])
+def test_short_bags_keep_to_themselves(target, mode, dim):
+    """The CPU sums them as one stream, 64 ids at a time. Here bags end at and across its steps."""
+    sizes = torch.tensor([0, 2, 62, 0, 0, 1, 130, 61, 0] + [1, 0, 2] * 20 + [0])
+    offsets = torch.cat([sizes[:1], sizes.cumsum(0)])
+    ids = torch.arange(int(sizes.sum()))
+    weight = torch.randn(len(ids), dim)
+    weight[[1, 64, 256]] = torch.tensor([[torch.inf], [torch.nan], [-torch.inf]])
+    expected = torch.nn.functional.embedding_bag(ids, weight, offsets[:-1], mode=mode)
+    ids, weight, offsets = (tensor.to(target.device) for tensor in (ids, weight, offsets))
+    pooled = ops.embedding_bag(ids, weight, offsets=offsets, mode=mode)
+    torch.testing.assert_close(pooled.cpu(), expected, equal_nan=True)
+
+
 @pytest.mark.parametrize("op", [ops.embedding_bag, ops.lookup_bi_interaction])
 def test_samples_without_fields_give_zeros(target, op):
     weight = torch.randn(3, 2, device=target.device, requires_grad=True)
