@@ -10,7 +10,8 @@ import torch
 
 from fastfm import ops
 from fastfm.bench.cases import FORWARD, PASSES, TAKE_BAGS, Case
-from fastfm.bench.measure import measure
+from fastfm.bench.measure import Result, measure
+from fastfm.bench.report import table_line
 from fastfm.bench.suite import select_cases
 from fastfm.bench.timing import Rates
 from fastfm.bench.workloads import workload_named
@@ -103,3 +104,9 @@ def test_info(capsys):
     out = capsys.readouterr().out
     assert torch.__version__ in out
     assert ops.cpu.ISA in out
+
+
+def test_long_figures_stay_apart():
+    result = Result(Case("fm", FORWARD, "criteo", 1), "eager", 1e6, 2e7, 3e7, 5e5, 0, 10**13, 0)
+    figures = "1,000,000.0 20,000,000.0 30,000,000.0 20.0x 50% 10000000.0 0.0"
+    assert table_line(result).split()[3:] == figures.split()

@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from fastfm.bench.measure import Result
 
-_LINE = "{:<22}{:<17}{:<27}{:<6}{:>9}{:>10}{:>10}{:>8}{:>7}{:>9}{:>9}"
+_LINE = "{:<22}{:<17}{:<27}{:<6}{:>9} {:>9} {:>9} {:>7} {:>6} {:>8} {:>8}"
 HEADER = _LINE.format(
     *("", "pass", "workload", "", "ours us", "eager us", "compiled"),
     *("ratio", "floor", "ours MB", "stock MB"),
