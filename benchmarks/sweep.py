@@ -1,4 +1,4 @@
-"""Times every op and model beside eager PyTorch, on shapes that nothing was tuned to.
+"""Times every op and model beside eager PyTorch, on shapes far from the named workloads.
 
 python benchmarks/sweep.py [--only NAME,...] [--csv FILE]
 

@@ -155,7 +155,7 @@ def results(device: str) -> str:
         ("Ops and models", named_workloads, named),
         ("Peers", peers, read(f"peers-{device}")),
         ("Serving", other_calls, read(f"serving-{device}")),
-        ("Untuned shapes", sweep, swept),
+        ("Other shapes", sweep, swept),
         ("Other interfaces", other_calls, read(f"interfaces-{device}")),
         ("Every loss", losses, named + swept),
     ]

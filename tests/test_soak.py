@@ -19,6 +19,8 @@ RULES = fastfm.optim.Adam, fastfm.optim.Adagrad, fastfm.optim.SGD
 
 
 def usage(device):
+    # Python keeps up to 4,096 names of attributes that were looked up, which is no leak.
+    sys._clear_type_cache()
     gc.collect()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     on_gpu = torch.cuda.memory_allocated() if device.type == "cuda" else 0
@@ -63,4 +65,4 @@ def test_memory_stays_flat(steps):
         more_bytes, more_objects = pool.submit(growth, steps).result()
     print(f"{more_bytes:,} more bytes and {more_objects:,} more objects")
     assert more_bytes < 8 << 20
-    assert more_objects < 500
+    assert more_objects < 200
